@@ -1,0 +1,71 @@
+"""Checks of hyperparameters. A traced one has no value yet, so only its type is checked."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def known(name: str, value: Any) -> float | None:
+    """Returns a scalar's value, or ``None`` if it is traced."""
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        real = jnp.issubdtype(value.dtype, jnp.floating) or jnp.issubdtype(value.dtype, jnp.integer)
+        if real and value.ndim == 0:
+            return None if isinstance(value, jax.core.Tracer) else float(value)
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return float(value)
+    raise TypeError(f"{name} must be a real number, got {value!r}.")
+
+
+def is_zero(value: Any) -> bool:
+    """Whether a checked scalar or schedule is known to be zero."""
+    return not callable(value) and not isinstance(value, jax.core.Tracer) and float(value) == 0
+
+
+def non_negative(**values: Any) -> None:
+    """Raises unless each value is a finite number, 0 or more."""
+    for name, value in values.items():
+        number = known(name, value)
+        if number is not None and not 0 <= number < math.inf:
+            raise ValueError(f"{name} must be finite and 0 or more, got {number}.")
+
+
+def rates(**values: Any) -> None:
+    """Raises unless each value is a schedule or passes :func:`non_negative`."""
+    non_negative(**{name: value for name, value in values.items() if not callable(value)})
+
+
+def fractions(**values: Any) -> None:
+    """Raises unless each value lies in [0, 1) and has the precision that a beta needs."""
+    for name, value in values.items():
+        number = known(name, value)
+        if getattr(value, "dtype", None) in (jnp.bfloat16, jnp.float16):
+            raise TypeError(
+                f"{name} has type {value.dtype}, too coarse for a value near 1 (bfloat16 rounds "
+                "0.999 to 1). Pass it as float32; with optax.inject_hyperparams, which takes the "
+                "parameters' type, set hyperparam_dtype=jnp.float32."
+            )
+        if number is not None and not 0 <= number < 1:
+            raise ValueError(f"{name} must be at least 0 and below 1, got {number}.")
+
+
+def flags(**values: Any) -> None:
+    """Raises unless each value is a Python or NumPy boolean."""
+    for name, value in values.items():
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"{name} must be True or False, got {value!r}.")
+
+
+def loss_scale(value: Any) -> Any:
+    """Returns what the gradients were multiplied by, given a step's ``loss_scale`` argument."""
+    if value is None:
+        return 1.0
+    number = known("loss_scale", value)
+    if number is not None and not 0 < number < math.inf:
+        raise ValueError(f"loss_scale must be positive and finite, or None, got {number}.")
+    return jnp.asarray(value, jnp.float32)

@@ -1,0 +1,192 @@
+"""The blockwise codec, on whole blocks. ``csrc/codecs.h`` is its twin.
+
+A float's bit pattern is nearly its logarithm, so ``bits(|x| + knee)`` is linear in ``x`` below
+the knee and logarithmic above it. Each block has a *grid*, a knee and a step, and a code counts
+steps from the knee. Decoding is the same for every moment; a :class:`Kind` only says how the
+encoder picks the grid. Everything here must lower to Triton as well as to XLA.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+HUGE = np.float32(2.0**126)
+"""Magnitudes from here up count as infinite, which leaves room to add a knee."""
+
+_MANTISSA = 23
+_STEP_SHIFT = 4  # Metadata holds step / 16, in 24 bits.
+_MAX_STEP = 0xFFFFFF << _STEP_SHIFT
+_MAX_KNEE = 250
+_GOLDEN = np.uint32(0x9E3779B9)
+_WEYL = np.uint32(0xC13FA9A9)
+
+
+class Kind(enum.Enum):
+    """What a stored moment is used for, which decides where its codes should be dense."""
+
+    VALUE = enum.auto()
+    """Added to the parameters, so its large values matter most."""
+    SIGN = enum.auto()
+    """Only its sign is used, so small values matter as much as large ones."""
+    RATIO = enum.auto()
+    """A mean over its root mean square, so of order one."""
+    SQUARE = enum.auto()
+    """A denominator: unsigned, and its relative error matters at every size."""
+    MAXIMUM = enum.auto()
+    """A running maximum of a ``SQUARE``. Nothing pulls it back, so it is never dithered."""
+
+    @property
+    def signed(self) -> bool:
+        """Whether codes carry a sign."""
+        return self not in (Kind.SQUARE, Kind.MAXIMUM)
+
+    def top_code(self, bits: int) -> int:
+        """Returns the largest code."""
+        return (1 << (bits - self.signed)) - 1
+
+    def dtype(self, bits: int) -> np.dtype:
+        """Returns the type of the stored codes."""
+        return np.dtype(np.int8 if self.signed and bits == 8 else np.uint8)
+
+
+class Grid(NamedTuple):
+    """A block's knee, as a biased exponent, and its step, in units of the last place."""
+
+    knee: jax.Array
+    step: jax.Array
+
+    @classmethod
+    def unpack(cls, meta: jax.Array) -> Grid:
+        """Reads metadata words."""
+        step = (meta & np.uint32(0xFFFFFF)).astype(jnp.int32) << _STEP_SHIFT
+        return cls((meta >> np.uint32(24)).astype(jnp.int32), step)
+
+    def pack(self) -> jax.Array:
+        """Returns metadata words."""
+        return lax.bitcast_convert_type((self.knee << 24) | (self.step >> _STEP_SHIFT), jnp.uint32)
+
+
+def to_bits(x: jax.Array) -> jax.Array:
+    """Returns the bit patterns of float32 values."""
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def from_bits(x: jax.Array) -> jax.Array:
+    """Returns the float32 values with these bit patterns."""
+    return lax.bitcast_convert_type(x, jnp.float32)
+
+
+def decode(codes: jax.Array, grid: Grid) -> jax.Array:
+    """Returns the float32 values of int32 ``codes``."""
+    base = grid.knee << _MANTISSA
+    magnitude = from_bits(base + jnp.abs(codes) * grid.step) - from_bits(base)
+    return jnp.where(codes < 0, -magnitude, magnitude)
+
+
+def dither(kind: Kind, block: jax.Array, position: jax.Array, count: jax.Array) -> jax.Array:
+    """Returns offsets in (0, 1) that make rounding unbiased, so that slow averages never stall.
+
+    They form a Weyl sequence in the step count, which beats white noise, needs no key and lets a
+    resumed run repeat exactly. Blocks share 16 shifts of one sequence, so a CPU can tabulate it.
+    All three arguments are uint32.
+    """
+    if kind is Kind.MAXIMUM:
+        return jnp.float32(0.5)
+    salt = _GOLDEN if kind.signed else np.uint32(0x6A09E667)
+    index = ((block * _GOLDEN) >> np.uint32(28)) * np.uint32(16) + position
+    top = ((index * _WEYL + count * salt) >> np.uint32(16)).astype(jnp.int32)
+    return (top.astype(jnp.float32) + 0.5) * 2.0**-16
+
+
+def encode(
+    x: jax.Array,
+    kind: Kind,
+    bits: int,
+    offset: jax.Array | float,
+    previous: Grid | None = None,
+    axis: int | tuple[int, ...] = -1,
+) -> tuple[jax.Array, Grid]:
+    """Returns int32 codes and grids for float32 blocks that lie along ``axis``.
+
+    NaN is stored as zero, and an infinity as its block's largest finite magnitude. Neither
+    reaches the grid, so a bad value costs its neighbours nothing.
+    """
+    magnitude = to_bits(x) & 0x7FFFFFFF
+    huge = magnitude >= HUGE.view(np.int32)
+    infinite = huge & (magnitude <= 0x7F800000)
+    magnitude = jnp.where(huge | (magnitude < 1 << _MANTISSA), np.int32(0), magnitude)
+    largest = magnitude.max(axis, keepdims=True)
+    grid = _choose_grid(magnitude, largest, kind, bits, previous, axis)
+    codes = to_codes(jnp.where(infinite, largest, magnitude), grid, kind, bits, offset)
+    return (jnp.where(to_bits(x) < 0, -codes, codes) if kind.signed else codes), grid
+
+
+def to_codes(
+    magnitude: jax.Array, grid: Grid, kind: Kind, bits: int, offset: jax.Array | float
+) -> jax.Array:
+    """Returns the unsigned codes on ``grid`` of magnitudes given as bit patterns."""
+    steps = _height(magnitude, grid.knee) * (1.0 / grid.step.astype(jnp.float32))
+    codes = jnp.minimum((steps + offset).astype(jnp.int32), kind.top_code(bits))
+    # A denominator never collapses to zero.
+    return codes if kind.signed else jnp.maximum(codes, jnp.minimum(magnitude, 1))
+
+
+def _height(magnitude: jax.Array, knee: jax.Array) -> jax.Array:
+    base = knee << _MANTISSA
+    return (to_bits(from_bits(magnitude) + from_bits(base)) - base).astype(jnp.float32)
+
+
+def _choose_knee(
+    kind: Kind, bits: int, low: jax.Array, mean: jax.Array, high: jax.Array
+) -> jax.Array:
+    """Picks a knee from the least, mean and greatest exponent of a block's nonzero values."""
+    if kind is Kind.VALUE:
+        return jnp.minimum((mean + high + 1) >> 1, mean + 3)
+    if kind is Kind.SIGN:
+        return mean - 2
+    if kind is Kind.RATIO:
+        return jnp.minimum(high - 1, 126)
+    return jnp.maximum(low, mean - 16) + 1
+
+
+def _choose_grid(
+    magnitude: jax.Array,
+    largest: jax.Array,
+    kind: Kind,
+    bits: int,
+    previous: Grid | None,
+    axis: int | tuple[int, ...],
+) -> Grid:
+    exponent = magnitude >> _MANTISSA
+    nonzero = jnp.minimum(exponent, 1).astype(jnp.float32).sum(axis, keepdims=True)
+    total = exponent.astype(jnp.float32).sum(axis, keepdims=True)
+    mean = ((total + 0.5) / jnp.maximum(nonzero, 1.0)).astype(jnp.int32)
+    low = ((exponent - 1) & 0xFF).min(axis, keepdims=True) + 1
+    high = largest >> _MANTISSA
+    knee = _choose_knee(kind, bits, low, mean, high)
+    knee = jnp.clip(jnp.minimum(knee, high + 2), 1, _MAX_KNEE)
+
+    # Low bits are filled so that back ends whose last place differs still pick one grid.
+    peak = jnp.maximum(largest, 1 << _MANTISSA) | 0xFFF
+    per_code = np.float32(1 / kind.top_code(bits))
+    step = _height(peak, knee) * per_code
+    if kind not in (Kind.VALUE, Kind.RATIO):
+        # Moving a grid rounds every value anew, and a slow average remembers each rounding.
+        # So its step is rounded up to 3 bits, and a grid that still fits well is kept.
+        step = from_bits((to_bits(step) + 0xFFFFF) & ~0xFFFFF)
+    if previous is not None and not kind.signed:
+        old_knee = jnp.clip(previous.knee, 1, _MAX_KNEE)
+        old_step = previous.step.astype(jnp.float32)
+        fits = (_height(peak, old_knee) * per_code <= old_step) & (old_step <= step * 1.25)
+        keep = fits & (jnp.abs(old_knee - knee) <= 1)
+        knee, step = jnp.where(keep, old_knee, knee), jnp.where(keep, old_step, step)
+
+    room = (0x7F000000 - (knee << _MANTISSA)).astype(jnp.float32) * per_code  # Keeps codes finite.
+    whole = jnp.minimum(step, room).astype(jnp.int32)
+    return Grid(knee, jnp.clip((whole + 15) & ~15, 16, _MAX_STEP))

@@ -1,0 +1,121 @@
+// The blockwise codec: the twin of codecs.py, which gives the reasons for its choices.
+// Grids are chosen for kLanes blocks at once, one in each lane.
+#pragma once
+
+#include "simd.h"
+
+namespace quantopt {
+namespace {
+
+constexpr int32_t kHugeBits = 253 << 23;
+constexpr int32_t kMaxKnee = 250;
+constexpr uint32_t kGolden = 0x9E3779B9;
+constexpr uint32_t kWeyl = 0xC13FA9A9;
+constexpr int kDitherShifts = 256;
+
+enum class Kind { kValue, kSign, kRatio, kSquare, kMaximum };
+
+constexpr bool IsSigned(Kind kind) { return kind != Kind::kSquare && kind != Kind::kMaximum; }
+constexpr int32_t TopCode(Kind kind, int bits) { return (1 << (bits - IsSigned(kind))) - 1; }
+
+struct Grid {
+  I32 knee, step;
+
+  static QUANTOPT_INLINE Grid Unpack(U32 meta) {
+    return {I32(meta >> 24), I32((meta & 0xFFFFFF) << 4)};
+  }
+  QUANTOPT_INLINE U32 Pack() const { return U32(knee) << 24 | U32(step) >> 4; }
+};
+
+// Unsigned arithmetic, since corrupt metadata may overflow.
+template <Kind kKind>
+QUANTOPT_INLINE F32 Decode(const uint8_t* codes, U32 base, U32 step) {
+  if constexpr (IsSigned(kKind)) {
+    I32 code = LoadI8(codes);
+    F32 magnitude = F32(base + U32(Abs(code)) * step) - F32(base);
+    return F32(U32(magnitude) ^ (U32(code) & 0x80000000));
+  } else {
+    return F32(base + U32(LoadU8(codes)) * step) - F32(base);
+  }
+}
+
+// Where a block's offsets start in the table that Dither fills.
+QUANTOPT_INLINE int DitherShift(int64_t block) { return (uint32_t(block) * kGolden >> 28) * 16; }
+
+template <Kind kKind>
+QUANTOPT_INLINE F32 Dither(int index, uint32_t count) {
+  if (kKind == Kind::kMaximum) return Splat(0.5f);
+  uint32_t salt = IsSigned(kKind) ? kGolden : 0x6A09E667;
+  U32 top = (U32(LaneNumbers() + index) * kWeyl + count * salt) >> 16;
+  return (ToFloat(I32(top)) + 0.5f) * 0x1p-16f;
+}
+
+QUANTOPT_INLINE F32 Height(I32 magnitude, I32 base) {
+  return ToFloat(I32(F32(magnitude) + F32(base)) - base);
+}
+
+// `x` is finite, and not negative unless the kind is signed.
+template <Kind kKind>
+QUANTOPT_INLINE I32 ToCodes(F32 x, I32 base, F32 per_step, F32 offset, I32 top) {
+  I32 magnitude = IsSigned(kKind) ? MagnitudeBits(x) : I32(x);
+  I32 code = Min(Truncate(Fma(Height(magnitude, base), per_step, offset)), top);
+  return IsSigned(kKind) ? WithSign(code, x) : Max(code, Min(magnitude, Splat(1)));
+}
+
+// What a grid is chosen from. Each field is gathered lane by lane, then reduced. A kind leaves the
+// fields that it does not read alone.
+template <Kind kKind>
+struct Statistics {
+  static constexpr bool kHasMean = kKind != Kind::kRatio;
+  static constexpr bool kHasLeast = !IsSigned(kKind);
+
+  U32 largest = {};           // A set sign bit in an unsigned kind shows here as a huge value.
+  U32 least = Splat(~0u);     // The least nonzero magnitude, minus one.
+  I32 exponents = {};         // Their sum.
+  I32 nonzero = {};
+
+  QUANTOPT_INLINE void Add(F32 x) {
+    U32 magnitude = IsSigned(kKind) ? U32(MagnitudeBits(x)) : U32(x);
+    largest = Max(largest, magnitude);
+    if (kHasLeast) least = Min(least, magnitude - 1);
+    if (kHasMean) exponents += I32(magnitude >> 23), nonzero -= I32(magnitude) > 0;
+  }
+};
+
+template <Kind kKind>
+QUANTOPT_INLINE I32 ChooseKnee(int bits, I32 low, I32 mean, I32 high) {
+  if (kKind == Kind::kValue) return Min((mean + high + 1) >> 1, mean + 3);
+  if (kKind == Kind::kSign) return mean - 2;
+  if (kKind == Kind::kRatio) return Min(high - 1, Splat(126));
+  return Max(low, mean - 16) + 1;
+}
+
+QUANTOPT_INLINE I32 Clip(I32 x, int32_t low, int32_t high) {
+  return Min(Max(x, Splat(low)), Splat(high));
+}
+
+template <Kind kKind>
+QUANTOPT_INLINE Grid ChooseGrid(const Statistics<kKind>& s, int bits, Grid previous) {
+  I32 mean = Truncate((ToFloat(s.exponents) + 0.5f) / ToFloat(Max(s.nonzero, Splat(1))));
+  I32 low = I32((s.least + 1) >> 23), high = I32(s.largest >> 23);
+  I32 knee = Clip(Min(ChooseKnee<kKind>(bits, low, mean, high), high + 2), 1, kMaxKnee);
+
+  I32 peak = Max(I32(s.largest), Splat(1 << 23)) | 0xFFF;
+  float per_code = 1.0f / TopCode(kKind, bits);
+  F32 step = Height(peak, knee << 23) * per_code;
+  if (kKind != Kind::kValue && kKind != Kind::kRatio) step = F32((I32(step) + 0xFFFFF) & ~0xFFFFF);
+  if (!IsSigned(kKind)) {
+    I32 old_knee = Clip(previous.knee, 1, kMaxKnee);
+    F32 old_step = ToFloat(previous.step);
+    I32 fits = (Height(peak, old_knee << 23) * per_code <= old_step) & (old_step <= step * 1.25f);
+    I32 keep = fits & (Abs(old_knee - knee) <= 1);
+    knee = keep ? old_knee : knee;
+    step = keep ? old_step : step;
+  }
+
+  F32 room = ToFloat(0x7F000000 - (knee << 23)) * per_code;
+  return {knee, Clip((Truncate(Min(step, room)) + 15) & ~15, 16, 0xFFFFFF << 4)};
+}
+
+}  // namespace
+}  // namespace quantopt

@@ -1,0 +1,52 @@
+// What the binding hands to a kernel. Plain data only: inline code here would be compiled once per
+// instruction set, and the linker could keep a copy that this processor cannot run.
+#pragma once
+
+#include <cstdint>
+
+namespace quantopt {
+
+constexpr int kMaxMoments = 3;
+constexpr int kMaxBlock = 4096;
+
+enum class Type { kFloat32, kBfloat16, kFloat16, kSign };
+
+// The first scalars of every rule, as `Common` in step.py.
+struct Common {
+  float grad_scale, l2, rate, shrink;
+};
+
+// An array that is read from `in` and written to `out`, which may be the same memory.
+struct Array {
+  const char* in;
+  char* out;
+  Type type;
+};
+
+// One leaf's step. The binding has checked every size.
+struct Job {
+  const float* scalars;
+  uint32_t count;
+  bool in_place;
+  int bits;         // 0 for float state.
+  int64_t segment;  // Values after which blocks start afresh.
+  int64_t block;    // Values in a full block. Float state is cut into blocks too, to share it out.
+  Array grad;
+  Array param;      // `in` is null if the step does not read it.
+  Array direction;  // Unused in place.
+  Array moments[kMaxMoments];
+  Array metas[kMaxMoments];
+};
+
+// Steps blocks [first, last) of a job.
+using Kernel = void (*)(const Job& job, int64_t first, int64_t last);
+
+struct RuleEntry {
+  const char* name;  // Null ends a table.
+  int scalars;       // After the common ones.
+  int moments;
+  Kernel floats;
+  Kernel codes;
+};
+
+}  // namespace quantopt

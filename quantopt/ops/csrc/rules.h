@@ -1,0 +1,98 @@
+// The recurrences: the twins of rules.py, with their scalars in the same order.
+#pragma once
+
+#include "codecs.h"
+#include "simd.h"
+
+namespace quantopt {
+namespace {
+
+// A rule is built from its scalars. Step updates the moments and returns the direction.
+struct Rule {
+  static QUANTOPT_INLINE void ToCoded(F32*) {}
+  static QUANTOPT_INLINE void FromCoded(F32*) {}
+};
+
+struct Descent : Rule {
+  static constexpr int kScalars = 0, kMoments = 0;
+
+  explicit Descent(const float*) {}
+  QUANTOPT_INLINE F32 Step(F32 g, F32*) const { return g; }
+};
+
+struct Lion : Rule {
+  static constexpr int kScalars = 4, kMoments = 1;
+  static constexpr Kind kKinds[] = {Kind::kSign};
+  F32 b1, gain1, b2, gain2;
+
+  explicit Lion(const float* s)
+      : b1(Splat(s[0])), gain1(Splat(s[1])), b2(Splat(s[2])), gain2(Splat(s[3])) {}
+
+  QUANTOPT_INLINE F32 Step(F32 g, F32* m) const {
+    F32 blend = Fma(b1, m[0], gain1 * g);
+    m[0] = Fma(b2, m[0], gain2 * g);
+    // Any normal number times 2^126 is at least 1 in size. Zero and NaN pass through the clamp.
+    return Max(Splat(-1.0f), Min(Splat(1.0f), blend * 0x1p126f));
+  }
+};
+
+template <bool kNesterov>
+struct Momentum : Rule {
+  static constexpr int kScalars = 2, kMoments = 1;
+  static constexpr Kind kKinds[] = {Kind::kValue};
+  F32 decay, gain;
+
+  explicit Momentum(const float* s) : decay(Splat(s[0])), gain(Splat(s[1])) {}
+
+  QUANTOPT_INLINE F32 Step(F32 g, F32* m) const {
+    m[0] = Fma(decay, m[0], gain * g);
+    return kNesterov ? Fma(decay, m[0], g) : m[0];
+  }
+};
+
+template <bool kBelief, bool kAmsgrad>
+struct Adam : Rule {
+  static constexpr int kScalars = 11, kMoments = 2 + kAmsgrad;
+  static constexpr Kind kKinds[] = {Kind::kRatio, Kind::kSquare, Kind::kMaximum};
+  F32 b1, gain1, b2, gain2, m_weight, g_weight, v_weight, eps_root, eps, v_floor, max_weight;
+  I32 uses_v;
+
+  explicit Adam(const float* s)
+      : b1(Splat(s[0])), gain1(Splat(s[1])), b2(Splat(s[2])), gain2(Splat(s[3])),
+        m_weight(Splat(s[4])), g_weight(Splat(s[5])), v_weight(Splat(s[6])),
+        eps_root(Splat(s[7])), eps(Splat(s[8])), v_floor(Splat(s[9])), max_weight(Splat(s[10])),
+        uses_v(v_weight != 0) {}
+
+  QUANTOPT_INLINE F32 Step(F32 g, F32* m) const {
+    m[0] = Fma(b1, m[0], gain1 * g);
+    F32 surprise = kBelief ? g - m[0] : g;
+    m[1] = Fma(b2, m[1], gain2 * (surprise * surprise));
+    if constexpr (kBelief) m[1] += v_floor;
+    // A NaN maximum always comes with a NaN v, and Max returns its second argument for NaN.
+    if constexpr (kAmsgrad) m[2] = Max(m[2], max_weight * m[1]);
+    F32 square = Fma(v_weight, F32(I32(m[kMoments - 1]) & uses_v), eps_root);
+    return Fma(m_weight, m[0], g_weight * g) / (Sqrt(square) + eps);
+  }
+
+  static QUANTOPT_INLINE F32 RoughSqrt(F32 v) { return F32((I32(v) >> 1) + 0x1FC00000); }
+
+  static QUANTOPT_INLINE void ToCoded(F32* m) {
+    m[0] = F32(I32(m[0] / RoughSqrt(m[1])) & (m[1] < F32(Splat(kHugeBits))));
+  }
+
+  static QUANTOPT_INLINE void FromCoded(F32* m) { m[0] *= RoughSqrt(m[1]); }
+};
+
+// Every rule, under the name that rules.py gives it.
+#define QUANTOPT_RULES(ENTRY)              \
+  ENTRY("descent", Descent)                \
+  ENTRY("lion", Lion)                      \
+  ENTRY("momentum", Momentum<false>)       \
+  ENTRY("nesterov", Momentum<true>)        \
+  ENTRY("adam", Adam<false, false>)        \
+  ENTRY("adam_belief", Adam<true, false>)  \
+  ENTRY("adam_amsgrad", Adam<false, true>) \
+  ENTRY("adam_belief_amsgrad", Adam<true, true>)
+
+}  // namespace
+}  // namespace quantopt

@@ -1,0 +1,131 @@
+"""What every back end computes: decode, apply a rule, encode."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from quantopt.ops import codecs
+from quantopt.ops.blocks import Layout
+from quantopt.ops.rules import Rule
+
+Arrays = tuple[jax.Array, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The static half of one leaf's step.
+
+    Attributes:
+        rule: The recurrence.
+        in_place: Return the new parameter, not the float32 direction.
+        one_block: The leaf has a single grid, which takes two passes over it.
+    """
+
+    rule: Rule
+    in_place: bool = False
+    one_block: bool = False
+
+
+class Common(NamedTuple):
+    """Scalars that every rule has. The rule's own follow them in one float32 vector.
+
+    The rule sees ``grad_scale * g + l2 * p``, and ``p`` moves by ``-rate * direction - shrink * p``.
+    """
+
+    grad_scale: Any = 1.0
+    l2: Any = 0.0
+    rate: Any = -1.0
+    shrink: Any = 0.0
+
+
+class Operands(NamedTuple):
+    """The arrays of one leaf's step. ``metas`` is empty for float state."""
+
+    scalars: jax.Array
+    step_count: jax.Array
+    grad: jax.Array
+    param: jax.Array | None
+    moments: Arrays
+    metas: Arrays
+
+    @property
+    def layout(self) -> Layout:
+        """The blocks of coded state."""
+        return Layout.read(self.grad.shape, self.moments[0].shape, self.metas[0].shape)
+
+
+class Results(NamedTuple):
+    """The direction or the new parameter, and the new state."""
+
+    out: jax.Array
+    moments: Arrays
+    metas: Arrays
+
+
+class Blocks(NamedTuple):
+    """Where coded values lie in their leaf.
+
+    Attributes:
+        bits: Width of a code.
+        index: Each block's number, as uint32.
+        position: Each value's place in its block, as uint32.
+        valid: False for padding, if there is any.
+        axis: The axes along which one block lies.
+    """
+
+    bits: int
+    index: jax.Array
+    position: jax.Array
+    valid: jax.Array | None = None
+    axis: int | tuple[int, ...] = -1
+
+
+Kernel = Callable[[Plan, Operands], Results]
+
+
+def to_update(common: Common, direction: jax.Array, param: jax.Array | None) -> jax.Array:
+    """Returns what to add to the parameter. Pass ``None`` for one that does not decay."""
+    dtype = direction.dtype
+    update = -jnp.asarray(common.rate, dtype) * direction
+    if param is None:
+        return update
+    return update - jnp.asarray(common.shrink, dtype) * param.astype(dtype)
+
+
+def block_step(plan: Plan, scalars: Sequence[Any], x: Operands, blocks: Blocks | None) -> Results:
+    """Steps float state of any shape, or whole ``blocks`` of int32 codes."""
+    common = Common(*scalars[: len(Common._fields)])
+    rule = plan.rule
+    g = common.grad_scale * x.grad.astype(jnp.float32)
+    if x.param is not None:
+        g += common.l2 * x.param.astype(jnp.float32)
+
+    grids = [codecs.Grid.unpack(meta) for meta in x.metas]
+    if blocks is None:
+        old = tuple(m.astype(jnp.float32) for m in x.moments)
+    else:
+        old = rule.from_coded(tuple(map(codecs.decode, x.moments, grids)))
+    out, new = rule.step(scalars[len(common) :], g, old)
+
+    if plan.in_place:
+        assert x.param is not None
+        out = (x.param.astype(jnp.float32) + to_update(common, out, x.param)).astype(x.param.dtype)
+    if blocks is None:
+        return Results(
+            out, tuple(m.astype(o.dtype) for m, o in zip(new, x.moments, strict=True)), ()
+        )
+
+    codes, metas = [], []
+    for value, kind, previous in zip(rule.to_coded(new), rule.moments.values(), grids, strict=True):
+        if blocks.valid is not None:
+            value = jnp.where(blocks.valid, value, jnp.zeros_like(value))
+        offset = codecs.dither(kind, blocks.index, blocks.position, x.step_count)
+        code, grid = codecs.encode(value, kind, blocks.bits, offset, previous, blocks.axis)
+        codes.append(code)
+        metas.append(grid.pack())
+    return Results(out, tuple(codes), tuple(metas))

@@ -1,0 +1,152 @@
+"""What an optimizer's state costs, and which kernel steps it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.tree_util import keystr
+
+from quantopt.ops import cpu, dispatch
+from quantopt.state import BY_MOMENTS
+from quantopt.trees import Flat
+
+_SHOWN_LEAVES = 20
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class BackendInfo:
+    """What :func:`backend_info` returns.
+
+    Attributes:
+        platform: The platform asked about, such as ``"cpu"``.
+        backend: What ``backend="auto"`` means there.
+        reason: Why.
+        isa: The C++ kernel's instruction set, or ``None`` if that kernel is not the one chosen.
+        available_isas: The instruction sets that the C++ kernel can run here, best first.
+    """
+
+    platform: str
+    backend: str
+    reason: str
+    isa: str | None
+    available_isas: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        text = f"quantopt on {self.platform}: backend {self.backend!r}, because {self.reason}."
+        if self.isa:
+            text += (
+                f"\nInstruction set: {self.isa} (this machine runs "
+                f"{', '.join(self.available_isas)}; {cpu.ISA_VARIABLE} overrides)."
+            )
+        return text
+
+
+def backend_info(device: Any = None) -> BackendInfo:
+    """Says which kernel ``backend="auto"`` runs, and why.
+
+    Args:
+        device: The ``jax.Device`` to ask about; by default this process's first.
+    """
+    device = jax.local_devices()[0] if device is None else device
+    if not hasattr(device, "platform"):
+        raise TypeError(f"device must be one of jax.devices(), got {device!r}.")
+    backend, reason = dispatch.choose(device.platform)
+    isas = cpu.load().isas
+    isa = (cpu.forced_isa() or isas[0]) if backend == "cpu" else None
+    return BackendInfo(device.platform, backend, reason, isa, isas)
+
+
+class LeafMemory(NamedTuple):
+    """One parameter's state, over all its moments."""
+
+    name: str
+    shape: tuple[int, ...]
+    storage: str
+    values: int
+    nbytes: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class MemoryReport:
+    """What :func:`memory_report` returns.
+
+    Attributes:
+        leaves: The ``name``, ``shape``, ``storage``, ``values`` and ``nbytes`` of each parameter's
+            moments, for the quantopt optimizers in the state.
+        nbytes: Bytes of the whole state, counters and other transformations' arrays included.
+    """
+
+    leaves: tuple[LeafMemory, ...]
+    nbytes: int
+
+    @property
+    def float32_nbytes(self) -> int:
+        """What the state would take with float32 moments."""
+        return self.nbytes + sum(4 * leaf.values - leaf.nbytes for leaf in self.leaves)
+
+    @property
+    def quantized_fraction(self) -> float:
+        """The share of the moments' values that are stored as codes."""
+        coded = sum(leaf.values for leaf in self.leaves if leaf.storage.endswith("bit"))
+        return coded / max(sum(leaf.values for leaf in self.leaves), 1)
+
+    def __repr__(self) -> str:
+        largest = sorted(self.leaves, key=lambda leaf: -leaf.nbytes)
+        rows = [("leaf", "shape", "storage", "bytes")] + [
+            (leaf.name, str(leaf.shape), leaf.storage, f"{leaf.nbytes:,}")
+            for leaf in largest[:_SHOWN_LEAVES]
+        ]
+        if rest := largest[_SHOWN_LEAVES:]:
+            rows.append((f"{len(rest)} smaller leaves", "", "", f"{sum(r.nbytes for r in rest):,}"))
+        a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = [f"{w:{a}}  {x:{b}}  {y:{c}}  {z:>{d}}" for w, x, y, z in rows if self.leaves]
+        total = f"State: {self.nbytes:,} bytes"
+        if self.leaves:
+            total += (
+                f", {self.nbytes / self.float32_nbytes:.1%} of the {self.float32_nbytes:,} that "
+                f"float32 takes; {self.quantized_fraction:.1%} of the values are quantized"
+            )
+        return "\n".join([*lines, total + "."])
+
+
+def _nbytes(array: Any) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize if hasattr(array, "dtype") else 0
+
+
+def _leaves(state: Any, names: tuple[str, ...]) -> Iterator[LeafMemory]:
+    fields = [getattr(state, name + suffix) for suffix in ("", "_meta") for name in names]
+    trees = [Flat.of(field) for field in fields if field is not None]
+    for i, path in enumerate(trees[0].paths if trees else ()):
+        first = trees[0].leaves[i]
+        if first is None:
+            continue
+        storage = "8bit" if jnp.issubdtype(first.dtype, jnp.integer) else first.dtype.name
+        nbytes = sum(_nbytes(tree.leaves[i]) for tree in trees)
+        name = keystr(path, simple=True, separator="/") or "params"
+        yield LeafMemory(name, first.shape, storage, len(names) * math.prod(first.shape), nbytes)
+
+
+def memory_report(state: optax.OptState) -> MemoryReport:
+    """Counts a state's bytes, leaf by leaf. Print the result for a table.
+
+    Args:
+        state: Any Optax state. ``jax.eval_shape(tx.init, params)`` gives one without allocating it.
+
+    Examples:
+        >>> print(quantopt.memory_report(quantopt.lion8bit(1e-4).init({"w": jnp.ones((64, 1024))})))
+        leaf  shape       storage   bytes
+        w     (64, 1024)  8bit     67,584
+        State: 67,589 bytes, 25.8% of the 262,149 that float32 takes; 100.0% of the values are ...
+    """
+    if isinstance(state, optax.GradientTransformation):
+        raise TypeError("memory_report takes a state, got an optimizer. Pass tx.init(params).")
+    names = {cls: moments for moments, cls in BY_MOMENTS.items()}
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: type(node) in names)
+    leaves = [leaf for n in nodes if type(n) in names for leaf in _leaves(n, names[type(n)])]
+    return MemoryReport(tuple(leaves), sum(map(_nbytes, jax.tree.leaves(state))))

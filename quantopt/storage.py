@@ -1,0 +1,143 @@
+"""How each leaf's moments are stored: picks the codec, makes the arrays, and checks them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import KeyPath
+from jax.typing import DTypeLike
+
+from quantopt.ops.blocks import Layout, Shape
+from quantopt.ops.codecs import Kind
+from quantopt.ops.quantized import NAMED_CODECS, Blockwise
+from quantopt.trees import leaf_name
+
+Codec = str | Blockwise | Callable[[KeyPath, Any], str | Blockwise]
+
+FLOAT = "float32"
+CONVERT = (
+    "Build the optimizer as it was when the state was made, or pass the state through "
+    "quantopt.convert_state."
+)
+
+
+class Spec(NamedTuple):
+    """A stored array's shape and type."""
+
+    shape: Shape
+    dtype: Any
+
+    def __str__(self) -> str:
+        return f"{jnp.dtype(self.dtype).name}{list(self.shape)}"
+
+
+def _resolve(codec: object, source: str = "codec must be") -> Blockwise | None:
+    if isinstance(codec, Blockwise):
+        return codec
+    if isinstance(codec, str) and (codec == FLOAT or codec in NAMED_CODECS):
+        return NAMED_CODECS.get(codec)
+    raise ValueError(
+        f"{source} one of {[FLOAT, *NAMED_CODECS]} or a Blockwise, got {codec!r}. To choose for "
+        "each leaf, codec may be a function of (path, param) that returns one of these."
+    )
+
+
+def _placeholder(shape: Shape) -> Spec:
+    """The unread metadata of a float leaf among coded ones.
+
+    ``tree_map_params`` needs an array here, Orbax refuses an empty one, and the parameter's
+    partition spec should divide it.
+    """
+    return Spec(tuple(math.gcd(n, 64 if len(shape) == 1 else 8) for n in shape), jnp.uint8)
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafStorage:
+    """The storage of one leaf's moments.
+
+    Attributes:
+        codec: ``None`` for float state.
+        values: Each moment's values or codes.
+        meta: Each moment's metadata.
+    """
+
+    codec: Blockwise | None
+    values: tuple[Spec, ...]
+    meta: Spec
+
+    def check(self, path: KeyPath, values: Sequence[Any], metas: Sequence[Any] | None) -> None:
+        """Raises unless these arrays are in this storage."""
+        pairs = [("moment", *pair) for pair in zip(values, self.values, strict=True)]
+        pairs += [("metadata", meta, self.meta) for meta in metas or ()]
+        for what, array, expected in pairs:
+            found = Spec(array.shape, array.dtype) if hasattr(array, "dtype") else array
+            if not isinstance(found, Spec) or found != expected:
+                raise ValueError(
+                    f"State for {leaf_name(path)} holds {found} as a {what}, but this optimizer, with "
+                    f"{self.codec or 'float state'} for that leaf, expects {expected}. {CONVERT}"
+                )
+
+
+@dataclasses.dataclass(frozen=True)
+class Storage:
+    """An optimizer's storage options.
+
+    Attributes:
+        codec: The user's ``codec``.
+        first_dtype: The type of the first moment where it is float.
+        dtype_name: What the optimizer calls ``first_dtype``, for messages.
+    """
+
+    codec: Codec
+    first_dtype: DTypeLike | None = None
+    dtype_name: str = "mu_dtype"
+
+    def __post_init__(self) -> None:
+        if not callable(self.codec):
+            self._check_dtype_is_unused(_resolve(self.codec))
+        if self.first_dtype is not None:
+            try:
+                name = jax.dtypes.canonicalize_dtype(self.first_dtype).name
+            except TypeError:
+                name = repr(self.first_dtype)
+            if name not in ("float32", "bfloat16", "float16"):
+                raise ValueError(
+                    f"{self.dtype_name} must be float32, bfloat16 or float16, got {name}. "
+                    "For integer state use codec='8bit'."
+                )
+
+    def _check_dtype_is_unused(self, codec: Blockwise | None) -> None:
+        if codec is not None and self.first_dtype is not None:
+            raise ValueError(
+                f"{self.dtype_name}={self.first_dtype!r} applies to float state, but the codec is "
+                f"{codec}. Drop {self.dtype_name}, or use codec='float32'."
+            )
+
+    @property
+    def has_meta(self) -> bool:
+        """Whether the state has trees of metadata."""
+        return self.codec != FLOAT
+
+    def for_leaf(self, path: KeyPath, param: Any, kinds: Sequence[Kind]) -> LeafStorage:
+        """Returns the storage of moments of these kinds for one parameter."""
+        if callable(self.codec):
+            source = f"For {leaf_name(path)}, the codec function must return"
+            codec = _resolve(self.codec(path, param), source)
+            self._check_dtype_is_unused(codec)
+        else:
+            codec = _resolve(self.codec)
+        shape = param.shape
+        if codec is None or not shape or math.prod(shape) < max(codec.min_size, 1):
+            first = jax.dtypes.canonicalize_dtype(
+                jnp.float32 if self.first_dtype is None else self.first_dtype
+            )
+            values = tuple(Spec(shape, jnp.float32 if i else first) for i in range(len(kinds)))
+            return LeafStorage(None, values, _placeholder(shape))
+        layout = Layout.choose(shape, codec.block_size, codec.bits)
+        values = tuple(Spec(layout.codes_shape, kind.dtype(codec.bits)) for kind in kinds)
+        return LeafStorage(codec, values, Spec(layout.meta_shape, jnp.uint32))
