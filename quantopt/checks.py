@@ -61,11 +61,18 @@ def flags(**values: Any) -> None:
             raise TypeError(f"{name} must be True or False, got {value!r}.")
 
 
+def positive(**values: Any) -> None:
+    """Raises unless each value is a finite number above 0."""
+    for name, value in values.items():
+        number = known(name, value)
+        if number is not None and not 0 < number < math.inf:
+            raise ValueError(f"{name} must be finite and above 0, got {number}.")
+
+
 def loss_scale(value: Any) -> Any:
-    """Returns what the gradients were multiplied by, given a step's ``loss_scale`` argument."""
-    if value is None:
+    """Returns what the gradients were multiplied by. ``None`` means 1, and so does CPUAdam's -1."""
+    if value is None or known("loss_scale", value) == -1:
         return 1.0
-    number = known("loss_scale", value)
-    if number is not None and not 0 < number < math.inf:
-        raise ValueError(f"loss_scale must be positive and finite, or None, got {number}.")
-    return jnp.asarray(value, jnp.float32)
+    positive(loss_scale=value)
+    scale = jnp.asarray(value, jnp.float32)
+    return jnp.where(scale < 0, 1.0, scale)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,31 +12,35 @@ import optax
 from jax.tree_util import KeyPath
 
 from quantopt import checks
+from quantopt.clipping import norm_factor
 from quantopt.combine import Fused
 from quantopt.ops import dispatch
 from quantopt.ops.rules import Rule
 from quantopt.ops.step import Common, Operands, Plan, Results, to_update
-from quantopt.state import BY_MOMENTS, FORMAT_VERSION
+from quantopt.state import BY_MOMENTS, FORMAT_VERSION, check_format
 from quantopt.storage import CONVERT, Storage
 from quantopt.trees import Flat, as_float_array, leaf_name, mask_leaves
 
 _KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
-@dataclasses.dataclass(frozen=True)
-class Pace:
-    """How a direction moves the parameters.
+class Pace(NamedTuple):
+    """What happens before and after the rule.
 
     Attributes:
         scalars: Takes the number of steps made so far and whether a leaf decays.
         decay: Whether any leaf decays: ``None``, ``"coupled"`` (through the gradient) or
             ``"decoupled"``.
         mask: The user's mask of the leaves that decay.
+        max_norm: Each leaf's gradient is clipped to this norm, if it is positive.
+        loss_scale: For a step that is given none.
     """
 
     scalars: Callable[[jax.Array, bool], Common] = lambda count, decays: Common()
     decay: str | None = None
     mask: Any = None
+    max_norm: Any = None
+    loss_scale: Any = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,7 +59,7 @@ class Driver:
     scalars: Callable[[jax.Array], Sequence[Any]]
     storage: Storage
     backend: str
-    pace: Pace = Pace()
+    pace: Pace = dataclasses.field(default_factory=Pace)
 
     def __post_init__(self) -> None:
         dispatch.check_backend(self.backend)
@@ -74,9 +78,9 @@ class Driver:
         ]
         fields = {}
         for i, name in enumerate(names):
-            fields[name] = flat.rebuild([s and jnp.zeros(*s.values[i]) for s in stores])
+            fields[name] = flat.rebuild([s and self.storage.zeros(s.values[i]) for s in stores])
             fields[f"{name}_meta"] = (
-                flat.rebuild([s and jnp.zeros(*s.meta) for s in stores])
+                flat.rebuild([s and self.storage.zeros(s.meta) for s in stores])
                 if self.storage.has_meta
                 else None
             )
@@ -133,7 +137,7 @@ class Driver:
             for field, leaf in zip(names + metas, new.moments + (new.metas or meta), strict=True):
                 trees[field].leaves[i] = leaf
 
-        self._check_format(state)
+        check_format(state)
         fields = {field: tree.rebuild(tree.leaves) for field, tree in trees.items()}
         state = state._replace(count=optax.safe_increment(state.count), **fields)
         return (flat_params if in_place and flat_params else flat).rebuild(outs), state
@@ -141,8 +145,10 @@ class Driver:
     def _scalars(
         self, count: jax.Array, loss_scale: Any, cases: list[bool]
     ) -> dict[bool, tuple[Common, jax.Array]]:
-        """Returns the scalars, loose and as a kernel's operand, for leaves with decay and without."""
-        grad_scale = 1.0 / checks.loss_scale(loss_scale)
+        """Returns the scalars, loose and as an operand, for leaves with decay and without."""
+        grad_scale = 1.0 / checks.loss_scale(
+            self.pace.loss_scale if loss_scale is None else loss_scale
+        )
         own, scalars = self.scalars(count), {}
         for decays in cases:
             common = self.pace.scalars(count, decays)._replace(grad_scale=grad_scale)
@@ -159,6 +165,9 @@ class Driver:
         kinds = list(self.rule.moments.values())
         store = self.storage.for_leaf(path, grad if param is None else param, kinds)
         store.check(path, x.moments, x.metas)
+        if self.pace.max_norm is not None:  # It joins the first scalar, so no copy is made.
+            factor = norm_factor(grad, common.grad_scale, self.pace.max_norm)
+            x = x._replace(scalars=jnp.concatenate([x.scalars[:1] * factor, x.scalars[1:]]))
         # Kernels compute in float32. Other parameters take the direction in their own precision.
         fused = in_place and param is not None and param.dtype in _KERNEL_DTYPES
         reads_param = fused or (decays and self.pace.decay == "coupled")
@@ -168,7 +177,9 @@ class Driver:
             metas=x.metas if store.codec else (),
         )
         one_block = store.codec is not None and store.codec.block_size is None
+        x = x._replace(moments=self.storage.fetch(x.moments), metas=self.storage.fetch(x.metas))
         new = dispatch.fused_step(Plan(self.rule, fused, one_block), x, self.backend)
+        new = Results(new.out, *self.storage.rest((new.moments, new.metas)))
         if fused:
             return new
         dtype = _update_dtype(grad, param)
@@ -184,7 +195,7 @@ class Driver:
         if not isinstance(state, BY_MOMENTS[names]):
             found = f"{type(state).__module__}.{type(state).__name__}"
             raise TypeError(
-                f"This optimizer's state is a quantopt {BY_MOMENTS[names].__name__}, got a {found}. "
+                f"This optimizer's state is a quantopt {BY_MOMENTS[names].__name__}, got {found}. "
                 f"Restore a checkpoint with the result of init as its target. {CONVERT}"
             )
         trees = {}
@@ -201,16 +212,6 @@ class Driver:
                     f"but this optimizer has codec={self.storage.codec!r}. {CONVERT}"
                 )
         return trees
-
-    def _check_format(self, state: Any) -> None:
-        if state.format.shape != (FORMAT_VERSION,):
-            raise ValueError(
-                f"The state's format tag has shape {state.format.shape}, but this quantopt reads "
-                f"version {FORMAT_VERSION}, of shape ({FORMAT_VERSION},). If a later release wrote "
-                "it, upgrade quantopt."
-            )
-        if state.count.dtype != jnp.int32:
-            raise ValueError(f"The state's count is {state.count.dtype}, not int32. {CONVERT}")
 
 
 def _param(path: KeyPath, leaf: Any) -> Any:

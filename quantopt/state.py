@@ -70,3 +70,18 @@ BY_MOMENTS: dict[tuple[str, ...], Any] = {
     ("mu", "nu"): AdamState,
     ("mu", "nu", "nu_max"): AmsgradState,
 }
+
+
+def check_format(state: Any) -> None:
+    """Raises unless this release can read ``state``."""
+    if state.format.shape != (FORMAT_VERSION,):
+        raise ValueError(
+            f"The state's format tag has shape {state.format.shape}, but this quantopt reads "
+            f"version {FORMAT_VERSION}, of shape ({FORMAT_VERSION},). If a later release wrote "
+            "it, upgrade quantopt."
+        )
+    if state.count.dtype != "int32":
+        raise ValueError(
+            f"The state's count is {state.count.dtype}, not int32. Do not cast the state: pass "
+            "the original through quantopt.convert_state."
+        )

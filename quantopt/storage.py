@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
 
+from quantopt import checks
 from quantopt.ops.blocks import Layout, Shape
 from quantopt.ops.codecs import Kind
 from quantopt.ops.quantized import NAMED_CODECS, Blockwise
@@ -78,8 +79,8 @@ class LeafStorage:
             found = Spec(array.shape, array.dtype) if hasattr(array, "dtype") else array
             if not isinstance(found, Spec) or found != expected:
                 raise ValueError(
-                    f"State for {leaf_name(path)} holds {found} as a {what}, but this optimizer, with "
-                    f"{self.codec or 'float state'} for that leaf, expects {expected}. {CONVERT}"
+                    f"State for {leaf_name(path)} holds {found} as its {what}, but this optimizer "
+                    f"expects {expected} ({self.codec or 'float state'}). {CONVERT}"
                 )
 
 
@@ -91,13 +92,16 @@ class Storage:
         codec: The user's ``codec``.
         first_dtype: The type of the first moment where it is float.
         dtype_name: What the optimizer calls ``first_dtype``, for messages.
+        paged: Moments rest in pinned host memory.
     """
 
     codec: Codec
     first_dtype: DTypeLike | None = None
     dtype_name: str = "mu_dtype"
+    paged: bool = False
 
     def __post_init__(self) -> None:
+        checks.flags(paged=self.paged)
         if not callable(self.codec):
             self._check_dtype_is_unused(_resolve(self.codec))
         if self.first_dtype is not None:
@@ -122,6 +126,18 @@ class Storage:
     def has_meta(self) -> bool:
         """Whether the state has trees of metadata."""
         return self.codec != FLOAT
+
+    def zeros(self, spec: Spec) -> jax.Array:
+        """Returns a new array of state."""
+        return self.rest(jnp.zeros(*spec))
+
+    def rest(self, arrays: Any) -> Any:
+        """Puts state where it rests between steps."""
+        return jax.device_put(arrays, jax.memory.Space.Host) if self.paged else arrays
+
+    def fetch(self, arrays: Any) -> Any:
+        """Brings state to the device."""
+        return jax.device_put(arrays, jax.memory.Space.Device) if self.paged else arrays
 
     def for_leaf(self, path: KeyPath, param: Any, kinds: Sequence[Kind]) -> LeafStorage:
         """Returns the storage of moments of these kinds for one parameter."""

@@ -15,7 +15,7 @@ def _is_none(x: Any) -> bool:
 
 
 def _unboxed(path: KeyPath) -> KeyPath:
-    """Drops the step into a Flax box, since NNX boxes leaves for ``init`` and not for ``update``."""
+    """Drops the step into a Flax box: NNX boxes leaves for ``init`` and not for ``update``."""
     return path[:-1] if path and path[-1] == GetAttrKey("value") else path
 
 
@@ -59,8 +59,9 @@ def as_float_array(path: KeyPath, leaf: Any, role: str) -> jax.Array:
     """Returns a parameter or gradient as an array, and raises if no optimizer here can step it."""
     dtype = getattr(leaf, "dtype", float if isinstance(leaf, float) else None)
     if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
+        found = type(leaf).__name__ if dtype is None else dtype
         raise TypeError(
-            f"The {role} at {leaf_name(path)} has type {type(leaf).__name__ if dtype is None else dtype}, "
+            f"The {role} at {leaf_name(path)} has type {found}, "
             "but quantopt steps real floating-point arrays only. Cast it, or route it elsewhere "
             "with optax.partition (optax.set_to_zero() freezes it)."
         )

@@ -152,7 +152,7 @@ class Adam(Rule):
         return (s.m_weight * m + s.g_weight * g) / (jnp.sqrt(square + s.eps_root) + s.eps), new
 
     def to_coded(self, moments: Moments) -> Moments:
-        """Divides ``m`` by about ``sqrt(v)``. That is bounded, so rounding cannot blow up a step."""
+        """Divides ``m`` by about ``sqrt(v)``. That is bounded: rounding cannot blow up a step."""
         m, v, *rest = moments
         return (jnp.where(v < HUGE, m / _rough_sqrt(v), jnp.zeros_like(m)), v, *rest)
 

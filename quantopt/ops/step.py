@@ -34,7 +34,7 @@ class Plan:
 class Common(NamedTuple):
     """Scalars that every rule has. The rule's own follow them in one float32 vector.
 
-    The rule sees ``grad_scale * g + l2 * p``, and ``p`` moves by ``-rate * direction - shrink * p``.
+    The rule sees ``grad_scale * g + l2 * p``, and ``p`` loses ``rate * direction + shrink * p``.
     """
 
     grad_scale: Any = 1.0
