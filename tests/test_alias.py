@@ -38,7 +38,7 @@ PARAMS = make_params()
 GRADS = noise_like(PARAMS, steps=100)
 LEAF, LEAF_GRADS = PARAMS["dense"]["kernel"], GRADS["dense"]["kernel"]
 OPTIMIZERS = [name for name in quantopt.__all__ if hasattr(optax, name.removesuffix("8bit"))]
-OPTIMIZERS.remove("chain")
+OPTIMIZERS = [name for name in OPTIMIZERS if name not in ("chain", "schedules")]
 
 
 @functools.cache
@@ -202,6 +202,7 @@ def test_8bit_form_passes_on_every_argument(name):
         **{"learning_rate": 0.3, "b1": 0.7, "b2": 0.6, "momentum": 0.5, "weight_decay": 0.4},
         **{"eps": 0.2, "eps_root": 0.1, "mask": {"a": True, "b": False}, "backend": "xla"},
         **{"mu_dtype": jnp.bfloat16, "accumulator_dtype": jnp.bfloat16, "codec": "float32"},
+        **{"amsgrad": True, "fold_eps": True, "bias_correction": False, "decay_mode": "coupled"},
     }
 
     def program(make, kwargs):
@@ -209,8 +210,12 @@ def test_8bit_form_passes_on_every_argument(name):
         return str(jax.make_jaxpr(lambda p: tx.update(p, tx.init(p), p))(params))
 
     accepted = inspect.signature(short).parameters
-    assert set(accepted) <= {*values, "nesterov", "dampening"}
-    for exclusive in [{"nesterov": True}, {"dampening": 0.25}]:
+    # Placement does not show in a program for the CPU, so `paged` is left out.
+    assert set(accepted) <= {*values, "nesterov", "dampening", "paged"}
+    for exclusive in [
+        {"nesterov": True, "amsgrad": False, "fold_eps": False},
+        {"dampening": 0.25, "eps_root": 0.0, "bias_correction": True},
+    ]:
         kwargs = {key: value for key, value in (values | exclusive).items() if key in accepted}
         assert program(short, kwargs) == program(long, kwargs)
 

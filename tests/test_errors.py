@@ -16,6 +16,7 @@ import quantopt
 PARAMS = {"head": {"kernel": np.ones((64, 256), np.float32), "bias": np.ones(8, np.float32)}}
 KERNEL = r"params\['head'\]\['kernel'\]"
 GOOD = {"learning_rate": 0.1, "momentum": 0.9, "decay": 0.9}
+GOOD |= {"schedule": "warmup_linear", "warmup": 0.1, "t_total": 100}
 ACCEPTED = {
     name: inspect.signature(function).parameters
     for name in quantopt.__all__
@@ -198,7 +199,7 @@ def test_a_schedule_that_returns_an_array():
         trace_step(quantopt.lion(lambda count: jnp.ones(2)))
 
 
-@pytest.mark.parametrize("value", [0.0, -1.0, np.inf, np.nan])
+@pytest.mark.parametrize("value", [0.0, -2.0, np.inf, np.nan])
 def test_bad_loss_scale(value):
     with pytest.raises(ValueError, match="loss_scale"):
         trace_step(quantopt.lion(0.1), loss_scale=value)
