@@ -159,7 +159,7 @@ class _Converter:
             if isinstance(new, dict) and old.keys() == new.keys():
                 return {key: self.from_chain(old[key], new[key]) for key in new}
         shapes = [[np.shape(leaf) for leaf in jax.tree.leaves(tree)] for tree in (old, new)]
-        if jax.tree.structure(old) != jax.tree.structure(new) or shapes[0] != shapes[1]:
+        if Flat.of(old).paths != Flat.of(new).paths or shapes[0] != shapes[1]:
             raise ValueError(
                 f"The state's {type(old).__name__} differs in structure from that of tx. Keep the "
                 "wrappers, their groups and the parameters as they were."

@@ -84,7 +84,7 @@ def mask_leaves(mask: Any, params: Any) -> list[bool]:
 
     flags, treedef = jax.tree.flatten(mask, is_leaf=_is_none)
     try:
-        subtrees = treedef.flatten_up_to(params)
+        subtrees = treedef.flatten_up_to(params)  # type: ignore[attr-defined]
     except ValueError as error:
         raise ValueError(
             f"mask must have the structure of params, or be a prefix of it: {error}"

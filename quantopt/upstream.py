@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import optax
 
@@ -20,10 +20,10 @@ from quantopt.ops.quantized import Blockwise
 from quantopt.storage import FLOAT, Codec, Storage
 from quantopt.transform import AdamOptions, finish, pace
 
-Optimizer = optax.GradientTransformationExtraArgs
+Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 Builder = Callable[..., Optimizer]
 Betas = tuple[float, float]
-Rate = optax.ScalarOrSchedule
+Rate: TypeAlias = optax.ScalarOrSchedule
 
 
 def _offer(build: Builder, *sources: Callable[..., Any], hide: Iterable[str] = ()) -> Builder:

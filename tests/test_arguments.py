@@ -24,13 +24,14 @@ GRADS = [
 # Values under which every other argument can act, and a different value for each argument.
 BASE = {"learning_rate": 0.1, "lr": 0.1, "momentum": 0.9, "decay": 0.9, "weight_decay": 0.1}
 BASE |= {"schedule": "warmup_linear", "warmup": 2, "t_total": 20, "l2": 0.1, "d_model": 4}
+BASE |= {"eps": 0.01}
 OTHER = {"learning_rate": 0.2, "lr": 0.2, "momentum": 0.5, "decay": 0.5, "weight_decay": 0.3}
 OTHER |= {"schedule": "warmup_cosine", "warmup": 0, "t_total": 10, "l2": 0.3, "d_model": 9}
 OTHER |= {"b1": 0.5, "b2": 0.5, "betas": (0.5, 0.6), "eps": 0.1, "e": 0.1, "eps_root": 0.1}
 OTHER |= {"mu_dtype": "bfloat16", "accumulator_dtype": "bfloat16", "dampening": 0.5}
 OTHER |= {"mask": {"w": True, "b": False}, "weight_decay_mask": {"w": True, "b": False}}
 OTHER |= {"threshold": 7, "decay_mode": "coupled", "max_grad_norm": 1, "total_steps": 6}
-OTHER |= {"optim_bits": 8, "min_8bit_size": 10, "percentile_clipping": 5, "args": object()}
+OTHER |= {"optim_bits": 8, "min_8bit_size": 5000, "percentile_clipping": 5, "args": object()}
 OTHER |= {"loss_scale": 1e9, "is_paged": True, "backend": "xla"}
 
 

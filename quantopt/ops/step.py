@@ -72,14 +72,14 @@ class Blocks(NamedTuple):
 
     Attributes:
         bits: Width of a code.
-        index: Each block's number, as uint32.
+        number: Each block's number, as uint32.
         position: Each value's place in its block, as uint32.
         valid: False for padding, if there is any.
         axis: The axes along which one block lies.
     """
 
     bits: int
-    index: jax.Array
+    number: jax.Array
     position: jax.Array
     valid: jax.Array | None = None
     axis: int | tuple[int, ...] = -1
@@ -124,7 +124,7 @@ def block_step(plan: Plan, scalars: Sequence[Any], x: Operands, blocks: Blocks |
     for value, kind, previous in zip(rule.to_coded(new), rule.moments.values(), grids, strict=True):
         if blocks.valid is not None:
             value = jnp.where(blocks.valid, value, jnp.zeros_like(value))
-        offset = codecs.dither(kind, blocks.index, blocks.position, x.step_count)
+        offset = codecs.dither(kind, blocks.number, blocks.position, x.step_count)
         code, grid = codecs.encode(value, kind, blocks.bits, offset, previous, blocks.axis)
         codes.append(code)
         metas.append(grid.pack())
