@@ -16,6 +16,7 @@ from quantopt.clipping import HISTORY, PercentileState
 from quantopt.ops import rules
 from quantopt.ops.blocks import Layout
 from quantopt.ops.quantized import decode_array, encode_array
+from quantopt.paging import to_device
 from quantopt.state import BY_MOMENTS, DescentState, check_format
 from quantopt.trees import Flat, leaf_name
 
@@ -225,8 +226,8 @@ class _Converter:
 
         def read(path: KeyPath) -> Sequence[Any]:
             i = position[path]
-            stored = [jax.device_put(tree.leaves[i], jax.memory.Space.Device) for tree in values]
-            meta = [jax.device_put(tree.leaves[i], jax.memory.Space.Device) for tree in metas]
+            stored = to_device([tree.leaves[i] for tree in values])
+            meta = to_device([tree.leaves[i] for tree in metas])
             layout = self._layout(path, stored[0], meta[0] if meta else None)
             if layout is None:
                 return stored

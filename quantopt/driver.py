@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,12 +12,12 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import KeyPath
 
-from quantopt import checks
+from quantopt import checks, paging, placement
 from quantopt.clipping import norm_factor
 from quantopt.combine import Fused
 from quantopt.ops import dispatch
 from quantopt.ops.rules import Rule
-from quantopt.ops.step import Common, Operands, Plan, Results, to_update
+from quantopt.ops.step import Common, Kernel, Operands, Plan, Results, to_update
 from quantopt.state import BY_MOMENTS, FORMAT_VERSION, check_format
 from quantopt.storage import CONVERT, Storage
 from quantopt.trees import Flat, as_float_array, leaf_name, mask_leaves
@@ -72,18 +73,24 @@ class Driver:
         """Returns the state before the first step."""
         flat, names = Flat.of(params), list(self.rule.moments)
         kinds = list(self.rule.moments.values())
+        leaves = list(map(_param, flat.paths, flat.leaves))
         stores = [
-            None if p is None else self.storage.for_leaf(path, _param(path, p), kinds)
-            for path, p in zip(flat.paths, flat.leaves, strict=True)
+            None if p is None else self.storage.for_leaf(path, p, kinds)
+            for path, p in zip(flat.paths, leaves, strict=True)
         ]
+
+        def tree_of(specs: list[Any]) -> Any:
+            pairs = zip(leaves, specs, strict=True)
+            arrays = [spec and placement.zeros(param, *spec) for param, spec in pairs]
+            if self.storage.paged:
+                arrays = paging.to_host(arrays)
+            return placement.fit_boxes(flat.rebuild(arrays), params)
+
         fields = {}
         for i, name in enumerate(names):
-            fields[name] = flat.rebuild([s and self.storage.zeros(s.values[i]) for s in stores])
-            fields[f"{name}_meta"] = (
-                flat.rebuild([s and self.storage.zeros(s.meta) for s in stores])
-                if self.storage.has_meta
-                else None
-            )
+            fields[name] = tree_of([s and s.values[i] for s in stores])
+            metas = [s and s.meta for s in stores]
+            fields[f"{name}_meta"] = tree_of(metas) if self.storage.has_meta else None
         return BY_MOMENTS[tuple(names)](
             count=jnp.zeros((), jnp.int32),
             format=jnp.full(FORMAT_VERSION, FORMAT_VERSION, jnp.uint8),
@@ -123,6 +130,9 @@ class Driver:
 
         names = list(self.rule.moments)
         metas = [f"{name}_meta" for name in names] if self.storage.has_meta else []
+        run: Kernel = functools.partial(dispatch.fused_step, backend=self.backend)
+        if self.storage.paged:
+            run = paging.Pager(run)
         outs = []
         for i, (path, grad) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
             param = None if flat_params is None else flat_params.leaves[i]
@@ -132,7 +142,7 @@ class Driver:
             common, vector = scalars[decays[i]]
             moments, meta = (tuple(trees[f].leaves[i] for f in fields) for fields in (names, metas))
             x = Operands(vector, count, *_check_leaf(path, grad, param, params), moments, meta)
-            new = self._step_leaf(path, x, common, decays[i], in_place)
+            new = self._step_leaf(run, path, x, common, decays[i], in_place)
             outs.append(new.out)
             for field, leaf in zip(names + metas, new.moments + (new.metas or meta), strict=True):
                 trees[field].leaves[i] = leaf
@@ -159,11 +169,13 @@ class Driver:
         return scalars
 
     def _step_leaf(
-        self, path: KeyPath, x: Operands, common: Common, decays: bool, in_place: bool
+        self, run: Kernel, path: KeyPath, x: Operands, common: Common, decays: bool, in_place: bool
     ) -> Results:
         grad, param = x.grad, x.param
         kinds = list(self.rule.moments.values())
-        store = self.storage.for_leaf(path, grad if param is None else param, kinds)
+        store = self.storage.for_leaf(
+            path, grad if param is None else param, kinds, x.moments[:1] + x.metas[:1]
+        )
         store.check(path, x.moments, x.metas)
         if self.pace.max_norm is not None:  # It joins the first scalar, so no copy is made.
             factor = norm_factor(grad, common.grad_scale, self.pace.max_norm)
@@ -177,9 +189,7 @@ class Driver:
             metas=x.metas if store.codec else (),
         )
         one_block = store.codec is not None and store.codec.block_size is None
-        x = x._replace(moments=self.storage.fetch(x.moments), metas=self.storage.fetch(x.metas))
-        new = dispatch.fused_step(Plan(self.rule, fused, one_block), x, self.backend)
-        new = Results(new.out, *self.storage.rest((new.moments, new.metas)))
+        new = run(Plan(self.rule, fused, one_block), x)
         if fused:
             return new
         dtype = _update_dtype(grad, param)
@@ -216,6 +226,8 @@ class Driver:
 
 def _param(path: KeyPath, leaf: Any) -> Any:
     """Checks a parameter for ``init``, which needs only its shape and type."""
+    if leaf is None:
+        return None
     if isinstance(leaf, jax.ShapeDtypeStruct) and jnp.issubdtype(leaf.dtype, jnp.floating):
         return leaf
     return as_float_array(path, leaf, "parameter")

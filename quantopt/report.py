@@ -56,7 +56,7 @@ def backend_info(device: Any = None) -> BackendInfo:
     device = jax.local_devices()[0] if device is None else device
     if not hasattr(device, "platform"):
         raise TypeError(f"device must be one of jax.devices(), got {device!r}.")
-    backend, reason = dispatch.choose(device.platform)
+    backend, reason = dispatch.choose(device)
     isas = cpu.load().isas
     isa = (cpu.forced_isa() or isas[0]) if backend == "cpu" else None
     return BackendInfo(device.platform, backend, reason, isa, isas)

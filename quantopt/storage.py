@@ -16,6 +16,7 @@ from quantopt import checks
 from quantopt.ops.blocks import Layout, Shape
 from quantopt.ops.codecs import Kind
 from quantopt.ops.quantized import NAMED_CODECS, Blockwise
+from quantopt.ops.sharding import varying_axes
 from quantopt.trees import leaf_name
 
 Codec = str | Blockwise | Callable[[KeyPath, Any], str | Blockwise]
@@ -24,6 +25,10 @@ FLOAT = "float32"
 CONVERT = (
     "Build the optimizer as it was when the state was made, or pass the state through "
     "quantopt.convert_state."
+)
+_SPLIT_ALIKE = (
+    "Inside shard_map, give codes and metadata their parameter's spec, and split an axis only as "
+    "many ways as divide its metadata. "
 )
 
 
@@ -78,9 +83,10 @@ class LeafStorage:
         for what, array, expected in pairs:
             found = Spec(array.shape, array.dtype) if hasattr(array, "dtype") else array
             if not isinstance(found, Spec) or found != expected:
+                fix = _SPLIT_ALIKE if jax.sharding.get_abstract_mesh().manual_axes else ""
                 raise ValueError(
                     f"State for {leaf_name(path)} holds {found} as its {what}, but this optimizer "
-                    f"expects {expected} ({self.codec or 'float state'}). {CONVERT}"
+                    f"expects {expected} ({self.codec or 'float state'}). {fix}{CONVERT}"
                 )
 
 
@@ -127,33 +133,64 @@ class Storage:
         """Whether the state has trees of metadata."""
         return self.codec != FLOAT
 
-    def zeros(self, spec: Spec) -> jax.Array:
-        """Returns a new array of state."""
-        return self.rest(jnp.zeros(*spec))
+    def for_leaf(
+        self, path: KeyPath, param: Any, kinds: Sequence[Kind], stored: Sequence[Any] = ()
+    ) -> LeafStorage:
+        """Returns the storage of one parameter's moments.
 
-    def rest(self, arrays: Any) -> Any:
-        """Puts state where it rests between steps."""
-        return jax.device_put(arrays, jax.memory.Space.Host) if self.paged else arrays
-
-    def fetch(self, arrays: Any) -> Any:
-        """Brings state to the device."""
-        return jax.device_put(arrays, jax.memory.Space.Device) if self.paged else arrays
-
-    def for_leaf(self, path: KeyPath, param: Any, kinds: Sequence[Kind]) -> LeafStorage:
-        """Returns the storage of moments of these kinds for one parameter."""
+        Args:
+            path: The parameter's.
+            param: The parameter, or its gradient.
+            kinds: Those of the moments.
+            stored: The first moment and its metadata, if there is state already.
+        """
         if callable(self.codec):
             source = f"For {leaf_name(path)}, the codec function must return"
             codec = _resolve(self.codec(path, param), source)
             self._check_dtype_is_unused(codec)
         else:
             codec = _resolve(self.codec)
-        shape = param.shape
-        if codec is None or not shape or math.prod(shape) < max(codec.min_size, 1):
+        mesh = jax.sharding.get_abstract_mesh()
+        shape, shards = param.shape, 1
+        if mesh.manual_axes and isinstance(param, jax.Array):
+            shards = math.prod(mesh.shape[name] for name in varying_axes(param))
+            if shards > 1 and codec is not None and codec.block_size is None:
+                raise ValueError(
+                    f"{leaf_name(path)} is split by shard_map, where Blockwise(block_size=None) "
+                    "cannot share one scale. Give a block size."
+                )
+            if len(stored) == 2 and (found := self._of_shard(codec, shape, kinds, *stored)):
+                return found
+        if codec is None or not shape or shards * math.prod(shape) < max(codec.min_size, 1):
             first = jax.dtypes.canonicalize_dtype(
                 jnp.float32 if self.first_dtype is None else self.first_dtype
             )
             values = tuple(Spec(shape, jnp.float32 if i else first) for i in range(len(kinds)))
             return LeafStorage(None, values, _placeholder(shape))
-        layout = Layout.choose(shape, codec.block_size, codec.bits)
-        values = tuple(Spec(layout.codes_shape, kind.dtype(codec.bits)) for kind in kinds)
-        return LeafStorage(codec, values, Spec(layout.meta_shape, jnp.uint32))
+        return _coded(codec, Layout.choose(shape, codec.block_size, codec.bits), kinds)
+
+    def _of_shard(
+        self, codec: Blockwise | None, shape: Shape, kinds: Sequence[Kind], first: Any, meta: Any
+    ) -> LeafStorage | None:
+        """Inside ``shard_map`` the whole leaf is out of sight, so its state tells what it got."""
+        if meta.dtype == jnp.uint8 and (
+            codec is None or callable(self.codec) or math.prod(shape) < max(codec.min_size, 1)
+        ):
+            return LeafStorage(
+                None, (Spec(shape, jnp.float32),) * len(kinds), Spec(meta.shape, jnp.uint8)
+            )
+        if meta.dtype != jnp.uint32 or meta.ndim != len(shape):
+            return None
+        layout = Layout.read(shape, first.shape, meta.shape)
+        if not layout.describes(first.shape, meta.shape):
+            return None
+        if codec is None:
+            return _coded(Blockwise(layout.bits), layout, kinds) if callable(self.codec) else None
+        longest = codec.block_size or layout.segment
+        fits = codec.bits == layout.bits and layout.block == min(longest, layout.segment)
+        return _coded(codec, layout, kinds) if fits else None
+
+
+def _coded(codec: Blockwise, layout: Layout, kinds: Sequence[Kind]) -> LeafStorage:
+    values = tuple(Spec(layout.codes_shape, kind.dtype(codec.bits)) for kind in kinds)
+    return LeafStorage(codec, values, Spec(layout.meta_shape, jnp.uint32))

@@ -68,21 +68,18 @@ def step(plan: Plan, x: Operands, isa: str = "") -> Results:
     """Steps one leaf. Without ``isa``, the best instruction set is chosen when the step runs."""
     # Through `update` the output is the main cost, and a sign fits in a byte.
     as_sign = isinstance(plan.rule, Lion) and not plan.in_place
-    state = (*x.moments, *x.metas)
-    inputs = (x.scalars, x.step_count, x.grad, *(() if x.param is None else (x.param,)), *state)
-    aliases = {len(inputs) - len(state) + i: 1 + i for i in range(len(state))}
-    if plan.in_place:
-        assert x.param is not None
-        out = _like(x.param)
-        aliases[3] = 0
-    else:
-        out = _like(x.grad).update(dtype=jnp.int8 if as_sign else jnp.float32)
+    types = x.result_types(plan)
+    if as_sign:
+        types = types._replace(out=types.out.update(dtype=jnp.int8))
     layout = x.layout if x.metas else None
     call = jax.ffi.ffi_call(
-        TARGET, (out, *map(_like, state)), input_output_aliases=aliases, vmap_method="broadcast_all"
+        TARGET,
+        jax.tree.leaves(types),
+        input_output_aliases=x.aliases(plan),
+        vmap_method="broadcast_all",
     )
     result, *new = call(
-        *inputs,
+        *jax.tree.leaves(x),
         rule=plan.rule.name,
         isa=isa,
         bits=np.int64(layout.bits if layout else 0),
@@ -92,8 +89,4 @@ def step(plan: Plan, x: Operands, isa: str = "") -> Results:
     )
     if as_sign:
         result = jnp.where(result == _NAN_SIGN, np.float32("nan"), result.astype(jnp.float32))
-    return Results(result, tuple(new[: len(x.moments)]), tuple(new[len(x.moments) :]))
-
-
-def _like(x: jax.Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return x.results([result, *new])

@@ -2,33 +2,58 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import re
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 
-from quantopt.ops import cpu, xla
+from quantopt.ops import cpu, pallas, sharding, xla
 from quantopt.ops.step import Operands, Plan, Results
 
-BACKENDS = ("auto", "cpu", "xla")
+BACKENDS = ("auto", "cpu", "pallas", "xla")
+
+# Cards by name, for a step that is compiled for a GPU that is not in this machine.
+_OLD_CARDS = re.compile(r"\b(T4|T4G|V100S?|P100|P40?|K80|M60|GTX|TITAN|RTX 20\d\d|Quadro)\b", re.I)
 
 
 class Choice(NamedTuple):
-    """The back end that ``"auto"`` takes on a platform, and the reason."""
+    """The back end that ``"auto"`` takes on a device, and the reason."""
 
     backend: str
     reason: str
 
 
-def choose(platform: str) -> Choice:
-    """Returns what ``"auto"`` means for a step compiled for ``platform``."""
-    if platform != "cpu":
-        return Choice("xla", f"there is no fused kernel for {platform}")
-    if problem := cpu.load().problem:
-        return Choice("xla", problem)
-    return Choice("cpu", "the C++ kernel is loaded")
+def _is_cuda(device: Any) -> bool:
+    version = getattr(getattr(device, "client", None), "platform_version", "")
+    return device.platform == "cuda" or (device.platform == "gpu" and "rocm" not in version.lower())
+
+
+def _pallas_problem(device: Any) -> str | None:
+    """Returns why the Pallas kernel cannot run on a CUDA device, which may be unknown."""
+    name = getattr(device, "device_kind", "")
+    capability = re.match(r"(\d+)\.(\d+)", str(getattr(device, "compute_capability", "")))
+    if capability:
+        too_old = (int(capability[1]), int(capability[2])) < pallas.MIN_CAPABILITY
+    else:
+        too_old = bool(_OLD_CARDS.search(name))
+    if too_old:
+        return f"Pallas needs compute capability 8.0 or more, which the {name} does not have"
+    return pallas.problem()
+
+
+def choose(device: Any) -> Choice:
+    """Returns what ``"auto"`` means for a step compiled for ``device``."""
+    if device.platform == "cpu":
+        problem = cpu.load().problem
+        return Choice("xla", problem) if problem else Choice("cpu", "the C++ kernel is loaded")
+    if not _is_cuda(device):
+        return Choice("xla", f"there is no fused kernel for a {device.device_kind}")
+    problem = _pallas_problem(device)
+    return Choice("xla", problem) if problem else Choice("pallas", "Triton supports this card")
 
 
 def check_backend(backend: object) -> None:
@@ -40,46 +65,103 @@ def check_backend(backend: object) -> None:
 @functools.cache
 def _warn_once(problem: str) -> None:
     warnings.warn(
-        f"quantopt steps through XLA on this CPU, which is several times slower than its C++ "
-        f"kernel, because {problem}. Pass backend='xla' to accept this.",
+        f"quantopt steps through XLA here, which is slower than its fused kernels, because "
+        f"{problem}. Pass backend='xla' to accept this.",
         RuntimeWarning,
         stacklevel=2,
     )
 
 
+def _target_gpu(x: Operands) -> Any:
+    """Returns the GPU that a step would be compiled for: the mesh's, or this machine's oldest."""
+    local = [device for device in jax.local_devices() if _is_cuda(device)]
+    for mesh in (jax.sharding.get_abstract_mesh(), jax.typeof(x.grad).sharding.mesh):
+        named = mesh.abstract_device
+        if named is not None and _is_cuda(named):
+            return next((d for d in local if d.device_kind == named.device_kind), named)
+    return next((d for d in local if _pallas_problem(d)), local[0] if local else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Route:
+    """Everything outside the arrays that decides which code is traced.
+
+    Attributes:
+        backend: The back end on every platform, or ``"auto"`` for the next two.
+        on_cpu: The back end for a CPU.
+        on_cuda: The back end for an NVIDIA GPU.
+    """
+
+    backend: str
+    on_cpu: str = "xla"
+    on_cuda: str = "xla"
+    isa: str = ""
+    interpret: bool = False
+
+
+def _route(plan: Plan, x: Operands, backend: str) -> _Route:
+    if plan.one_block and backend not in ("auto", "xla"):
+        raise ValueError(
+            f"backend={backend!r} cannot serve Blockwise(block_size=None), which takes two "
+            "passes over a leaf. Use backend='auto' or 'xla', or give a block size."
+        )
+    if backend == "xla" or plan.one_block or x.grad.size == 0:
+        return _Route("xla")
+    gpu = _target_gpu(x)
+    if backend == "pallas":
+        problem = pallas.problem() if pallas.interpreted() else _pallas_problem(gpu)
+    else:
+        problem = cpu.load().problem
+    if problem and backend != "auto":
+        raise RuntimeError(f"backend={backend!r} cannot run, because {problem}.")
+    if backend == "pallas":
+        return _Route("pallas", interpret=pallas.interpreted())
+    isa = "" if problem else cpu.forced_isa()
+    if backend == "cpu":
+        return _Route("cpu", isa=isa)
+
+    gpu_problem = _pallas_problem(gpu)
+    if problem and jax.default_backend() == "cpu":
+        _warn_once(problem)
+    if gpu_problem and gpu is not None and x.metas:
+        _warn_once(gpu_problem)
+    # XLA fuses float state with the code around it, which a kernel of ours would only prevent.
+    on_cuda = "pallas" if x.metas and not gpu_problem else "xla"
+    return _Route("auto", "xla" if problem else "cpu", on_cuda, isa)
+
+
 def fused_step(plan: Plan, x: Operands, backend: str) -> Results:
     """Steps one leaf on ``backend``."""
-    if backend == "xla" or plan.one_block:
-        if backend not in ("auto", "xla"):
-            raise ValueError(
-                f"backend={backend!r} cannot serve Blockwise(block_size=None), which takes two "
-                "passes over a leaf. Use backend='auto' or 'xla', or give a block size."
-            )
-        return _run(plan, "xla", "", x)
-    if problem := cpu.load().problem:
-        if backend == "cpu":
-            raise RuntimeError(f"backend='cpu' cannot run, because {problem}.")
-        if jax.default_backend() == "cpu":
-            _warn_once(problem)
-        return _run(plan, "xla", "", x)
-    return _run(plan, backend, cpu.forced_isa(), x)
+    return _run(plan, _route(plan, x, backend), x)
 
 
-def _kernel(plan: Plan, backend: str, isa: str, x: Operands) -> Results:
-    if backend == "xla":
-        return xla.step(plan, x)
-    on_cpu = functools.partial(cpu.step, plan, isa=isa)
-    if backend == "cpu":
-        return on_cpu(x)
-    return lax.platform_dependent(x, cpu=on_cpu, default=functools.partial(xla.step, plan))
+def _local_step(plan: Plan, route: _Route, x: Operands) -> Results:
+    kernels = {
+        "xla": functools.partial(xla.step, plan),
+        "cpu": functools.partial(cpu.step, plan, isa=route.isa),
+        "pallas": functools.partial(pallas.step, plan, interpret=route.interpret),
+    }
+    if route.backend != "auto":
+        return kernels[route.backend](x)
+    return lax.platform_dependent(
+        x, cpu=kernels[route.on_cpu], cuda=kernels[route.on_cuda], default=kernels["xla"]
+    )
 
 
-_differentiable = jax.custom_jvp(_kernel, nondiff_argnums=(0, 1, 2))
+def _step(plan: Plan, route: _Route, x: Operands) -> Results:
+    if route.backend == "xla" and (plan.one_block or not x.metas):
+        return xla.step(plan, x)  # Nothing is reshaped, so the partitioner needs no help.
+    # One trace serves both the whole leaf and, on one device, its only shard.
+    return sharding.per_shard(functools.partial(_shared_local_step, plan, route), x)
+
+
+_shared_local_step = jax.jit(_local_step, static_argnums=(0, 1))
+_differentiable = jax.custom_jvp(_step, nondiff_argnums=(0, 1))
 
 
 @_differentiable.defjvp
 def _jvp(
-    plan: Plan, backend: str, isa: str, primals: tuple[Operands], tangents: tuple[Operands]
+    plan: Plan, route: _Route, primals: tuple[Operands], tangents: tuple[Operands]
 ) -> tuple[Results, Results]:
     if primals[0].metas:
         raise TypeError(
@@ -90,4 +172,4 @@ def _jvp(
 
 
 # Leaves of one shape share a trace and a lowering.
-_run = jax.jit(_differentiable, static_argnums=(0, 1, 2))
+_run = jax.jit(_differentiable, static_argnums=(0, 1))

@@ -58,11 +58,38 @@ class Operands(NamedTuple):
         """The blocks of coded state."""
         return Layout.read(self.grad.shape, self.moments[0].shape, self.metas[0].shape)
 
+    def result_types(self, plan: Plan) -> Results:
+        """Returns the shapes and types of a kernel's results."""
+        out = self.param if plan.in_place else self.grad
+        types = jax.tree.map(_type_of, (out, self.moments, self.metas))
+        return Results(
+            types[0] if plan.in_place else types[0].update(dtype=jnp.float32), *types[1:]
+        )
+
+    def aliases(self, plan: Plan) -> dict[int, int]:
+        """Maps each operand that is changed in place to its result, both counted as leaves."""
+        first = 3 if self.param is None else 4
+        state = {first + i: 1 + i for i in range(len(self.moments) + len(self.metas))}
+        return {3: 0, **state} if plan.in_place else state
+
+    def results(self, leaves: Sequence[Any]) -> Results:
+        """Groups a kernel's flat results."""
+        end = 1 + len(self.moments)
+        return Results(leaves[0], tuple(leaves[1:end]), tuple(leaves[end:]))
+
+
+def _type_of(x: jax.Array) -> jax.ShapeDtypeStruct:
+    """Inside ``shard_map``, a result varies over the devices as its operand does."""
+    aval = jax.typeof(x)
+    return jax.ShapeDtypeStruct(
+        x.shape, x.dtype, sharding=aval.sharding, manual_axis_type=aval.manual_axis_type
+    )
+
 
 class Results(NamedTuple):
     """The direction or the new parameter, and the new state."""
 
-    out: jax.Array
+    out: Any
     moments: Arrays
     metas: Arrays
 

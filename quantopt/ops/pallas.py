@@ -1,0 +1,117 @@
+"""The GPU back end: ``block_step`` on a tile of blocks, as a Pallas kernel lowered through Triton.
+
+Arrays are seen as ``(segments, values)``. A program takes consecutive blocks, one in each row of
+its tile, wherever they lie, so narrow and ragged leaves fill a tile as well as wide ones do.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from quantopt.ops.blocks import Layout, ceil_div
+from quantopt.ops.step import Blocks, Operands, Plan, Results, block_step
+
+INTERPRET_VARIABLE = "QUANTOPT_PALLAS_INTERPRET"
+MIN_CAPABILITY = (8, 0)
+
+_TILE_VALUES = 1024  # Four warps, eight values a thread.
+_WARPS = 4
+_FLOAT_BLOCK = 128
+
+
+@functools.cache
+def problem() -> str | None:
+    """Returns why this JAX cannot build the kernel, or ``None`` if it can."""
+    try:
+        triton = importlib.import_module("jax.experimental.pallas.triton")
+        _ = triton.load, triton.store, triton.CompilerParams
+    except (ImportError, AttributeError) as error:
+        return f"JAX {jax.__version__} has no Triton back end for Pallas ({error})"
+    return None
+
+
+def interpreted() -> bool:
+    """Whether the environment asks to run the kernel in Pallas' interpreter, to test it."""
+    return os.environ.get(INTERPRET_VARIABLE, "0") not in ("", "0")
+
+
+def step(plan: Plan, x: Operands, interpret: bool = False) -> Results:
+    """Steps one leaf, which must not be empty."""
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import triton
+
+    layout = x.layout if x.metas else Layout.choose(x.grad.shape or (1,), _FLOAT_BLOCK, 8)
+    width = pl.next_power_of_2(layout.block)
+    tile = (max(_TILE_VALUES // width, 1), width)
+    blocks = layout.segments * layout.blocks_per_segment
+
+    def view(array: jax.Array) -> jax.Array:
+        return array.reshape(layout.segments, -1)
+
+    views = Operands(
+        x.scalars,
+        x.step_count.reshape(1),
+        *jax.tree.map(view, (x.grad, x.param, x.moments)),
+        tuple(meta.reshape(blocks) for meta in x.metas),
+    )
+    results = pl.pallas_call(
+        functools.partial(_kernel, plan, layout, tile, jax.tree.structure(views)),
+        out_shape=jax.tree.leaves(views.result_types(plan)),
+        grid=(ceil_div(blocks, tile[0]),),
+        input_output_aliases=x.aliases(plan),
+        compiler_params=triton.CompilerParams(num_warps=_WARPS, num_stages=1),
+        interpret=interpret,
+        name=f"quantopt_{plan.rule.name}",
+    )(*jax.tree.leaves(views))
+    shapes = jax.tree.leaves(x.result_types(plan))
+    return x.results([r.reshape(s.shape) for r, s in zip(results, shapes, strict=True)])
+
+
+def _kernel(plan: Plan, layout: Layout, tile: tuple[int, int], tree: Any, *refs: Any) -> None:
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import triton
+
+    old: Operands = jax.tree.unflatten(tree, refs[: tree.num_leaves])
+    new = old.results(refs[tree.num_leaves :])
+
+    rows, per_segment = np.int32(tile[0]), np.int32(layout.blocks_per_segment)
+    number = pl.program_id(0) * rows + lax.broadcasted_iota(jnp.int32, (tile[0], 1), 0)
+    position = lax.broadcasted_iota(jnp.int32, (1, tile[1]), 1)
+    column = lax.rem(number, per_segment) * np.int32(layout.block) + position
+    exists = number < layout.segments * layout.blocks_per_segment
+    # A block narrower than the tile is a whole segment, so this also masks the tile's padding.
+    valid = exists & (column < layout.segment)
+    values = (jnp.broadcast_to(lax.div(number, per_segment), tile), column)
+
+    def load(ref: Any, at: Any = values, mask: jax.Array = valid) -> jax.Array:
+        return triton.load(ref.at[at], mask=mask, other=jnp.zeros((), ref.dtype))
+
+    def store(ref: Any, value: jax.Array, at: Any = values, mask: jax.Array = valid) -> None:
+        triton.store(ref.at[at], value.astype(ref.dtype), mask=mask)
+
+    moments = tuple(load(ref) for ref in old.moments)
+    x = Operands(
+        old.scalars,
+        old.step_count[0],
+        load(old.grad),
+        None if old.param is None else load(old.param),
+        tuple(m.astype(jnp.int32) for m in moments) if old.metas else moments,
+        tuple(load(ref, number, exists) for ref in old.metas),
+    )
+    blocks = Blocks(layout.bits, number.astype(jnp.uint32), position.astype(jnp.uint32), valid)
+    scalars = [old.scalars[i] for i in range(old.scalars.shape[0])]
+    result = block_step(plan, scalars, x, blocks if old.metas else None)
+
+    store(new.out, result.out)
+    for ref, moment in zip(new.moments, result.moments, strict=True):
+        store(ref, moment)
+    for ref, meta in zip(new.metas, result.metas, strict=True):
+        store(ref, meta, number, exists)

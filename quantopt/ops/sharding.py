@@ -1,0 +1,189 @@
+"""Runs a kernel on each device's shard, whichever way JAX is told about the mesh.
+
+A bare custom call would make the partitioner gather its operands. Manual axes need nothing,
+explicit axes show in the types and take ``shard_map``, and automatic axes are known only to the
+compiler, which ``custom_partitioning`` asks.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+from quantopt.ops.blocks import Layout, Shape
+from quantopt.ops.step import Operands, Results
+
+Step = Callable[[Operands], Results]
+Names = tuple[Any, ...]
+
+
+def names_by_axis(spec: Any, ndim: int) -> list[Names]:
+    """Returns the mesh axes that split each of an array's axes."""
+    padded = [*spec, *[None] * (ndim - len(spec))]
+    return [() if n is None else tuple(n) if isinstance(n, tuple | list) else (n,) for n in padded]
+
+
+def _take(names: Names, length: int, mesh: Any) -> Names:
+    """Returns the longest start of ``names`` whose devices divide ``length``."""
+    while length % math.prod(mesh.shape[name] for name in names):
+        names = names[:-1]
+    return names
+
+
+def _spec(split: list[Names]) -> PartitionSpec:
+    return PartitionSpec(*(names[0] if len(names) == 1 else names or None for names in split))
+
+
+def fit(sharding: NamedSharding, shape: Shape) -> NamedSharding:
+    """Returns as much of a parameter's sharding as divides an array of its state."""
+    split = zip(names_by_axis(sharding.spec, len(shape)), shape, strict=True)
+    return NamedSharding(sharding.mesh, _spec([_take(n, size, sharding.mesh) for n, size in split]))
+
+
+def _parts(x: Operands, batch: int) -> Shape:
+    """Returns, for each axis, the number of equal parts that no block straddles."""
+    shape = x.grad.shape
+    if not x.metas:
+        return shape
+    layout = Layout.read(*(a.shape[batch:] for a in (x.grad, x.moments[0], x.metas[0])))
+    axis = batch + layout.axis
+    return (*shape[:axis], layout.segments_per_row, *[1] * (len(shape) - axis - 1))
+
+
+def _specs(x: Operands, shardings: Operands, mesh: Any, batch: int) -> tuple[Operands, Results]:
+    """Returns the specs under which each device holds whole blocks."""
+    parts = _parts(x, batch)
+    # Follow the most finely split array. The state comes first, so that it wins a tie.
+    arrays = jax.tree.leaves((shardings.moments, shardings.param, shardings.grad))
+    wanted = max(
+        (names_by_axis(s.spec, len(parts)) for s in arrays),
+        key=lambda split: math.prod(mesh.shape[name] for names in split for name in names),
+    )
+    split = [_take(names, n, mesh) for names, n in zip(wanted, parts, strict=True)]
+    for name in [n for names, kept in zip(wanted, split, strict=True) for n in names[len(kept) :]]:
+        # This mesh axis would cut blocks. Let it split another axis, or else repeat the work.
+        for axis in range(batch, len(parts)):
+            if name in _take((*split[axis], name), parts[axis], mesh):
+                split[axis] += (name,)
+                break
+    specs = jax.tree.map(lambda _: _spec(split), x)
+    specs = specs._replace(scalars=_spec(split[:batch]), step_count=_spec(split[:batch]))
+    return specs, Results(specs.grad, specs.moments, specs.metas)
+
+
+def per_shard(step: Step, x: Operands, batch: int = 0) -> Results:
+    """Runs ``step`` on each shard of arrays whose first ``batch`` axes come from ``vmap``."""
+
+    @jax.custom_batching.custom_vmap
+    def call(x: Operands) -> Results:
+        return _explicit(step, x, batch)
+
+    @call.def_vmap
+    def _(size: int, batched: list[Operands], x: Operands) -> tuple[Results, Results]:
+        # custom_partitioning has no rule for vmap, but takes any leading axes.
+        def widen(array: jax.Array, has_axis: bool) -> jax.Array:
+            return array if has_axis else jax.lax.broadcast(array, (size,))
+
+        results = per_shard(jax.vmap(step), jax.tree.map(widen, x, batched[0]), batch + 1)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return call(x)
+
+
+def _explicit(step: Step, x: Operands, batch: int) -> Results:
+    types = jax.tree.map(lambda array: jax.typeof(array).sharding, x)
+    meshes = [jax.sharding.get_abstract_mesh(), *(s.mesh for s in jax.tree.leaves(types))]
+    mesh = next((m for m in meshes if not m.empty), meshes[0])
+    if not mesh.empty and mesh.are_all_axes_manual:
+        return step(_vary_alike(x))
+    if not mesh.explicit_axes:
+        return _automatic(step, x, batch)
+
+    def place(array: jax.Array, spec: PartitionSpec) -> jax.Array:
+        return jax.sharding.reshard(array, NamedSharding(mesh, spec))
+
+    in_specs, out_specs = _specs(x, types, mesh, batch)
+    results = jax.shard_map(
+        functools.partial(_explicit, step, batch=batch),
+        mesh=mesh,
+        in_specs=(in_specs,),
+        out_specs=out_specs,
+        axis_names=set(mesh.explicit_axes),
+        check_vma=False,
+    )(jax.tree.map(place, x, in_specs))
+    was = Results(types.grad if x.param is None else types.param, types.moments, types.metas)
+    return jax.tree.map(lambda array, sharding: place(array, sharding.spec), results, was)
+
+
+def _vary_alike(x: Operands) -> Operands:
+    """Inside ``shard_map``, marks all operands as varying over the devices if one of them does."""
+    varying = frozenset().union(*map(varying_axes, jax.tree.leaves(x)))
+
+    def vary(array: jax.Array) -> jax.Array:
+        missing = tuple(varying - varying_axes(array))
+        return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+    return jax.tree.map(vary, x)
+
+
+def varying_axes(array: jax.Array) -> frozenset[Any]:
+    """Returns the manual mesh axes along which the devices hold different parts of ``array``."""
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def _automatic(step: Step, x: Operands, batch: int) -> Results:
+    leaves, tree = jax.tree.flatten(x)
+
+    def flat_step(*arrays: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(step(jax.tree.unflatten(tree, arrays)))
+
+    def partition(mesh: Any, args: Any, results: Any) -> tuple[Any, Any, Any, Any]:
+        shapes = jax.tree.unflatten(tree, args)
+        given = jax.tree.map(lambda arg: arg.sharding, shapes)
+        if all(isinstance(s, NamedSharding) for s in jax.tree.leaves(given)):
+            specs = _specs(shapes, given, mesh, batch)
+            ins, outs = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+        else:
+            ins, outs = _without_specs(shapes, given, batch)
+        return mesh, flat_step, jax.tree.leaves(outs), tuple(jax.tree.leaves(ins))
+
+    call: Any = custom_partitioning(lambda *arrays: flat_step(*arrays))
+    call.def_partition(partition=partition, sharding_rule=_rule(x))
+    return x.results(call(*leaves))
+
+
+def _without_specs(x: Operands, given: Operands, batch: int) -> tuple[Operands, Results]:
+    """Inside a partly manual ``shard_map`` the compiler gives shardings with no mesh or spec."""
+    shape = x.grad.shape
+    chosen: Any = jax.tree.leaves((given.moments, given.grad))[0]
+    cuts = zip(shape, chosen.shard_shape(shape), _parts(x, batch), strict=True)
+    if any(local and parts % (whole // local) for whole, local, parts in cuts):
+        raise ValueError(
+            f"Inside a partly manual shard_map, the automatic axes split a leaf of shape {shape} "
+            f"into {chosen.shard_shape(shape)}, which cuts its blocks. Split an earlier axis of it, "
+            "or make the remaining mesh axes explicit."
+        )
+    ins = jax.tree.map(lambda _: chosen, x)
+    ins = ins._replace(scalars=given.scalars, step_count=given.step_count)
+    return ins, Results(ins.grad, ins.moments, ins.metas)
+
+
+def _rule(x: Operands) -> str:
+    """Tells the partitioner which axes go together: those of one position and one length.
+
+    The exact rule, which would tie metadata to its blocks, crashes the compiler when one is cut.
+    """
+
+    def axes(array: jax.Array) -> str:
+        return " ".join(f"a{axis}n{length}" for axis, length in enumerate(array.shape))
+
+    lead = axes(x.step_count)
+    values = jax.tree.leaves(x)[2:]
+    ins = [f"{lead} scalars", lead, *map(axes, values)]
+    return f"{', '.join(ins)} -> {', '.join(map(axes, (x.grad, *x.moments, *x.metas)))}"
