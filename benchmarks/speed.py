@@ -35,18 +35,36 @@ MALLOC = {
     "MALLOC_ARENA_MAX": "1",
 }
 RATE = 1e-4
-FAMILIES = {"lion": {}, "adamw": {}, "sgd": {"momentum": 0.9}}
+FAMILIES: dict[str, dict[str, Any]] = {"lion": {}, "adamw": {}, "sgd": {"momentum": 0.9}}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "adamw": {"learning_rate": RATE},
+    "amsgrad": {"learning_rate": RATE},
+    "radam": {"learning_rate": RATE},
+    "adabelief": {"learning_rate": RATE},
+    "openai_adam": {"learning_rate": RATE, "schedule": "warmup_cosine", "warmup": 0.1}
+    | {"t_total": 1000, "l2": 0.01},
+    "labml.AdaBelief": {"amsgrad": True, "weight_decay": 0.01},
+    "colossalai.CPUAdam": {"adamw_mode": False, "weight_decay": 0.01, "loss_scale": 1024},
+}
+# Peak memory bandwidth in GB/s, by a word of the card's name. The first match counts.
+BANDWIDTH = {"H200": 4800, "H100 PCIe": 2000, "H100 NVL": 3900, "H100": 3350}
+BANDWIDTH |= {"A100-SXM4-80GB": 2039, "A100 80GB": 1935, "A100": 1555, "L4": 300, "T4": 320}
 Shapes = list[tuple[int, ...]]
 
 
 @dataclasses.dataclass
 class Contender:
-    """One row of the table. ``step`` returns when the step is done."""
+    """One row of the table. ``step`` returns when the step is done.
+
+    ``traffic`` is the least that a step moves: it reads gradients, and reads and writes the rest.
+    """
 
     name: str
     path: str
     step: Callable[[], None]
     temporaries: int | None = None
+    traffic: int = 0
+    moments: int = 0
     times: list[float] = dataclasses.field(default_factory=list)
 
     @property
@@ -76,7 +94,12 @@ def jax_contender(name: str, tx: Any, in_place: bool, grads: list[jax.Array]) ->
         held[:] = jax.block_until_ready(compiled(*held, grads))
 
     path = "apply_gradients" if in_place else "update"
-    return Contender(name, path, run, compiled.memory_analysis().temp_size_in_bytes)
+    traffic = sum(x.nbytes for x in jax.tree.leaves((held, held, grads)))
+    values = sum(leaf.values for leaf in quantopt.memory_report(held[1]).leaves)
+    moments = values // sum(g.size for g in grads)
+    return Contender(
+        name, path, run, compiled.memory_analysis().temp_size_in_bytes, traffic, moments
+    )
 
 
 def torch_contenders(family: str, grads: list[jax.Array]) -> Iterator[Contender]:
@@ -123,7 +146,33 @@ def race(field: list[Contender], rounds: int) -> None:
                 time.sleep(0.05)  # PyTorch's threads spin for a while after their work.
 
 
+def print_family(field: list[Contender], bandwidth: float | None) -> None:
+    for c in field:
+        temporaries = "" if c.temporaries is None else f"{c.temporaries / 1e6:.0f}"
+        rate = c.traffic / c.median / 1e9
+        moved = f"{rate:.0f}" + (f" ({rate / bandwidth:.0%})" if bandwidth else "") if rate else ""
+        ratio = f"{field[0].median / c.median:.2f}"
+        row = [c.name, f"`{c.path}`", f"{c.median * 1e3:.1f}", ratio, temporaries, moved]
+        print("|", " | ".join(row), "|", flush=True)
+
+
+def print_variants(grads: list[jax.Array], rounds: int) -> None:
+    print("\n| With 8-bit state | Through | Moments | ms | Time per moment, over AdamW's |")
+    print("|---|---|---|---|---|")
+    for in_place in (False, True):
+        field = [
+            jax_contender(name, quantopt.from_config(name, codec="8bit", **kw), in_place, grads)
+            for name, kw in VARIANTS.items()
+        ]
+        race(field, rounds)
+        for c in field:
+            ratio = (c.median / c.moments) / (field[0].median / field[0].moments)
+            print(f"| {c.name} | `{c.path}` | {c.moments} | {c.median * 1e3:.1f} | {ratio:.2f} |")
+
+
 def processor() -> str:
+    if jax.default_backend() != "cpu":
+        return jax.devices()[0].device_kind
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     return f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores"
@@ -133,7 +182,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--millions", type=float, default=50, help="parameters, in millions")
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--only", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("--only", nargs="*", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("--variants", action="store_true", help="also time Adam's variants")
+    parser.add_argument("--bandwidth", type=float, help="the device's peak, in GB/s")
     parser.add_argument("--no-peers", action="store_true", help="leave out the PyTorch peers")
     args = parser.parse_args()
     if args.millions <= 0 or args.rounds < 1:
@@ -147,17 +198,20 @@ def main() -> None:
     grads = [jnp.asarray(0.01 * rng.standard_normal(shape, np.float32)) for shape in shapes]
     print(f"{processor()}; JAX {jax.__version__}; {size:,} parameters; {args.rounds} rounds")
     print(quantopt.backend_info(), end="\n\n")
-    print("| Optimizer | Through | ms | Times as fast as the twin | Temporaries, MB |")
-    print("|---|---|---|---|---|")
+    known = (rate for card, rate in BANDWIDTH.items() if re.search(rf"\b{card}\b", processor()))
+    bandwidth = args.bandwidth or next(known, None)
+    share = f" (share of {bandwidth:.0f})" if bandwidth else ""
+    print(
+        f"| Optimizer | Through | ms | Times as fast as the twin | Temporaries, MB | GB/s{share} |"
+    )
+    print("|---|---|---|---|---|---|")
     for family in args.only:
         field = list(contenders(family, grads, not args.no_peers))
         race(field, args.rounds)
-        for c in field:
-            temporaries = "" if c.temporaries is None else f"{c.temporaries / 1e6:.0f}"
-            ratio = field[0].median / c.median
-            row = [c.name, f"`{c.path}`", f"{c.median * 1e3:.1f}", f"{ratio:.2f}", temporaries]
-            print("|", " | ".join(row), "|", flush=True)
-        del field, c
+        print_family(field, bandwidth)
+        field.clear()
+    if args.variants:
+        print_variants(grads, args.rounds)
 
 
 if __name__ == "__main__":

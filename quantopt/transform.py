@@ -69,11 +69,11 @@ def pace(
     return Pace(scalars, "coupled" if decay_mode == "coupled" else "decoupled", mask)
 
 
-def lion_driver(b1: Any, b2: Any, storage: Storage, backend: str) -> Driver:
+def lion_driver(b1: Any, b2: Any, storage: Storage, backend: str, sign: bool = True) -> Driver:
     """Returns Lion's direction."""
     checks.fractions(b1=b1, b2=b2)
     scalars = rules.Lion.Scalars(b1, 1 - b1, b2, 1 - b2)
-    return Driver(rules.Lion(), lambda count: scalars, storage, backend)
+    return Driver(rules.Lion(sign), lambda count: scalars, storage, backend)
 
 
 def momentum_driver(
@@ -228,6 +228,8 @@ def scale_by_lion(
     b2: ArrayLike = 0.99,
     mu_dtype: DTypeLike | None = None,
     *,
+    mode: str = "hard",
+    smooth_beta: ArrayLike = 1.0,
     codec: Codec = "float32",
     backend: str = "auto",
     paged: bool = False,
@@ -238,11 +240,32 @@ def scale_by_lion(
         b1: Share of the momentum in the direction whose sign is taken.
         b2: Share of the momentum carried to the next step.
         mu_dtype: Type of float momentum. It raises with codes.
+        mode: ``"hard"`` takes the sign of the blend of momentum and gradient, ``"smooth"`` takes
+            ``tanh(smooth_beta * blend)``, and ``"refined"`` clips it to [-1, 1].
+        smooth_beta: The slope of ``"smooth"``.
         codec: Storage, as for :func:`lion`.
         backend: Kernel, as for :func:`lion`.
         paged: Keep the state in host memory, as for :func:`lion`.
     """
-    return lion_driver(b1, b2, Storage(codec, mu_dtype, paged=paged), backend).transformation()
+    modes = ["hard", "smooth", "refined"]
+    if mode not in modes:
+        raise ValueError(f"mode must be one of {modes}, got {mode!r}.")
+    if checks.known("smooth_beta", smooth_beta) not in (None, 1) and mode != "smooth":
+        raise ValueError(f"smooth_beta={smooth_beta} needs mode='smooth', got mode={mode!r}.")
+    driver = lion_driver(b1, b2, Storage(codec, mu_dtype, paged=paged), backend, mode == "hard")
+    if mode == "hard":
+        return driver.transformation()
+
+    def squash(x: jax.Array) -> jax.Array:
+        if mode == "smooth":
+            return jnp.tanh(jnp.asarray(smooth_beta, x.dtype) * x)
+        return jnp.clip(x, -1, 1)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        blends, state = driver.update(updates, state, params, **extra)
+        return jax.tree.map(squash, blends), state
+
+    return optax.GradientTransformationExtraArgs(driver.init, update)
 
 
 @optimizer

@@ -88,6 +88,11 @@ CASES = [
     Case("adamw-schedules-prefix", quantopt.adamw, optax.adamw, _ADAM,
          {"learning_rate": _RATE, "weight_decay": _DECAY, "mask": _PREFIX}),
     Case("scale_by_adam", quantopt.scale_by_adam, optax.scale_by_adam, _ADAM, {}),
+    Case("amsgrad", quantopt.amsgrad, optax.amsgrad, rules.Adam(amsgrad=True),
+         {"learning_rate": 1e-2}),
+    Case("radam", quantopt.radam, optax.radam, _ADAM, {"learning_rate": 1e-2}),
+    Case("adabelief", quantopt.adabelief, optax.adabelief, rules.Adam(belief=True),
+         {"learning_rate": 1e-2}),
 ]
 # fmt: on
 BY_NAME = {case.name: case for case in CASES}

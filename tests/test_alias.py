@@ -284,3 +284,23 @@ def test_count_saturates():
     last = np.int32(2**31 - 1)
     state = (inner(tx.init(LEAF))._replace(count=jnp.asarray(last)),)
     assert inner(step(tx, "update", LEAF, state, LEAF)[1]).count == last
+
+
+@pytest.mark.parametrize("options", [{"mode": "smooth", "smooth_beta": 3.0}, {"mode": "refined"}])
+@each_backend
+def test_lion_modes_follow_optax(backend, options):
+    params = make_params()
+    grads = jax.tree.map(lambda g: 10 * g, noise_like(params, steps=20))
+    ours = run(quantopt.scale_by_lion(**options, backend=backend), params, grads)
+    assert_close(ours.updates, run(optax.scale_by_lion(**options), params, grads).updates)
+
+
+def test_amsgrad_maximum_does_not_ratchet_on_rounding_noise():
+    """After loud early steps the true maximum stands still, while the second moment is rounded."""
+    params = normal((64, 64))
+    grads = normal((2000, 64, 64), 1) * np.where(np.arange(2000) < 50, 4, 1)[:, None, None]
+    grads = (grads * np.exp(params)).astype(np.float32)
+    tx, twin = quantopt.amsgrad(0.0, codec="8bit"), optax.amsgrad(0.0)
+    ours = quantopt.convert_state(run(tx, params, grads).state, twin, params)
+    ratio = ours[0].nu_max / run(twin, params, grads).state[0].nu_max
+    assert 0.97 < np.median(ratio) < 1.03

@@ -32,6 +32,7 @@ OTHER |= {"mu_dtype": "bfloat16", "accumulator_dtype": "bfloat16", "dampening": 
 OTHER |= {"mask": {"w": True, "b": False}, "weight_decay_mask": {"w": True, "b": False}}
 OTHER |= {"threshold": 7, "decay_mode": "coupled", "max_grad_norm": 1, "total_steps": 6}
 OTHER |= {"optim_bits": 8, "min_8bit_size": 5000, "percentile_clipping": 5, "args": object()}
+OTHER |= {"mode": "smooth", "smooth_beta": 2.0}
 OTHER |= {"loss_scale": 1e9, "is_paged": True, "backend": "xla"}
 
 

@@ -67,7 +67,7 @@ def forced_isa() -> str:
 def step(plan: Plan, x: Operands, isa: str = "") -> Results:
     """Steps one leaf. Without ``isa``, the best instruction set is chosen when the step runs."""
     # Through `update` the output is the main cost, and a sign fits in a byte.
-    as_sign = isinstance(plan.rule, Lion) and not plan.in_place
+    as_sign = plan.rule == Lion() and not plan.in_place
     types = x.result_types(plan)
     if as_sign:
         types = types._replace(out=types.out.update(dtype=jnp.int8))

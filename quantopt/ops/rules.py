@@ -61,13 +61,23 @@ class Descent(Rule):
 
 @dataclasses.dataclass(frozen=True)
 class Lion(Rule):
-    """The sign of one average of the gradients, while a slower one is kept."""
+    """The sign of one average of the gradients, while a slower one is kept.
+
+    Attributes:
+        sign: ``False`` gives the average itself.
+    """
+
+    sign: bool = True
 
     class Scalars(NamedTuple):
         b1: Any
         gain1: Any
         b2: Any
         gain2: Any
+
+    @property
+    def name(self) -> str:
+        return "lion" if self.sign else "lion_blend"
 
     @property
     def moments(self) -> dict[str, Kind]:
@@ -78,7 +88,7 @@ class Lion(Rule):
         blend = s.b1 * m + s.gain1 * g
         # Triton's sign is 0 for NaN, which would hide it.
         direction = jnp.where(jnp.isnan(blend), blend, jnp.sign(blend))
-        return direction, (s.b2 * m + s.gain2 * g,)
+        return (direction if self.sign else blend), (s.b2 * m + s.gain2 * g,)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +156,7 @@ class Adam(Rule):
         v = s.b2 * old[1] + s.gain2 * (surprise * surprise)
         if self.belief:
             v += s.v_floor
-        new = (m, v, jnp.maximum(old[2], s.max_weight * v)) if self.amsgrad else (m, v)
+        new = (m, v, _maximum(old[2], s.max_weight * v)) if self.amsgrad else (m, v)
         # A weight of zero leaves v out even where it has overflowed.
         square = s.v_weight * jnp.where(s.v_weight == 0, jnp.zeros_like(v), new[-1])
         return (s.m_weight * m + s.g_weight * g) / (jnp.sqrt(square + s.eps_root) + s.eps), new
@@ -159,6 +169,11 @@ class Adam(Rule):
     def from_coded(self, values: Moments) -> Moments:
         ratio, v, *rest = values
         return (ratio * _rough_sqrt(v), v, *rest)
+
+
+def _maximum(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Keeps a NaN, as ``jnp.maximum`` does everywhere but in Triton."""
+    return jnp.where((a < b) | jnp.isnan(b), b, a)
 
 
 def _rough_sqrt(v: jax.Array) -> jax.Array:

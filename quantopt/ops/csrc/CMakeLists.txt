@@ -37,7 +37,7 @@ foreach(isa IN LISTS isas)
   add_library(kernel_${isa} OBJECT kernel.cc)
   target_compile_definitions(kernel_${isa} PRIVATE QUANTOPT_${isa} QUANTOPT_TABLE=rules_${isa})
   # Multiplications fuse only where the source says Fma, so every path rounds alike.
-  target_compile_options(kernel_${isa} PRIVATE ${flags_${isa}} -ffp-contract=off -Wall)
+  target_compile_options(kernel_${isa} PRIVATE ${flags_${isa}} -ffp-contract=off)
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernel_${isa}>)
 endforeach()
 

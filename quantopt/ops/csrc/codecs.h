@@ -69,9 +69,9 @@ struct Statistics {
   static constexpr bool kHasMean = kKind != Kind::kRatio;
   static constexpr bool kHasLeast = !IsSigned(kKind);
 
-  U32 largest = {};           // A set sign bit in an unsigned kind shows here as a huge value.
-  U32 least = Splat(~0u);     // The least nonzero magnitude, minus one.
-  I32 exponents = {};         // Their sum.
+  U32 largest = {};        // A set sign bit in an unsigned kind shows here as a huge value.
+  U32 least = Splat(~0u);  // The least nonzero magnitude, minus one.
+  I32 exponents = {};      // Their sum.
   I32 nonzero = {};
 
   QUANTOPT_INLINE void Add(F32 x) {

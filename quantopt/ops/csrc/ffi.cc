@@ -4,6 +4,8 @@
 // Results:   the new parameter or the direction, moments, metadata.
 // Under vmap every array has the count's axes in front, and each example is a job of its own.
 
+#include "xla/ffi/api/ffi.h"
+
 #include <algorithm>
 #include <atomic>
 #include <memory>
@@ -14,7 +16,6 @@
 
 #include "isa.h"
 #include "job.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace quantopt {
 namespace {
@@ -164,8 +165,9 @@ Problem Prepare(const Options& options, const std::vector<ffi::AnyBuffer>& in,
                 [](Job& job) -> Array& { return job.param; });
   }
   if (!options.in_place) {
-    binder.Bind("the direction", nullptr, &out[0], options.rule == "lion" ? Holds::kDirection : Holds::kFloats,
-                size, [](Job& job) -> Array& { return job.direction; });
+    Holds holds = options.rule == "lion" ? Holds::kDirection : Holds::kFloats;
+    binder.Bind("the direction", nullptr, &out[0], holds, size,
+                [](Job& job) -> Array& { return job.direction; });
   }
   const ffi::AnyBuffer* old = in.data() + 3 + has_param;
   for (int k = 0, n = rule->moments; k < n; ++k) {

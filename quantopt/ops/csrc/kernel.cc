@@ -23,7 +23,8 @@ struct alignas(64) Scratch {
 };
 
 template <class R, bool kCoded, bool kInPlace>
-__attribute__((noinline)) void StepVectors(const float* scalars, const Streams& streams, int count) {
+__attribute__((noinline)) void StepVectors(const float* scalars, const Streams& streams,
+                                           int count) {
   const Common common = Load<Common>(scalars);
   const F32 rate = Splat(-common.rate), shrink = Splat(-common.shrink);
   const R rule(scalars + sizeof(Common) / sizeof(float));
@@ -69,7 +70,8 @@ void StepTile(const Job& job, const Tile& tile, Streams s, Scratch* scratch) {
   s.grad = Read(job.grad, tile.start, count, grad);
   s.param = job.param.in ? Read(job.param, tile.start, count, out) : nullptr;
   if (common.l2 != 0 && s.param) {
-    for (int i = 0; i < count; ++i) grad[i] = common.grad_scale * s.grad[i] + common.l2 * s.param[i];
+    for (int i = 0; i < count; ++i)
+      grad[i] = common.grad_scale * s.grad[i] + common.l2 * s.param[i];
     s.grad = grad;
   } else if (common.grad_scale != 1) {
     for (int i = 0; i < count; ++i) grad[i] = common.grad_scale * s.grad[i];
@@ -92,7 +94,8 @@ void StepFloats(const Job& job, int64_t first, int64_t last) {
       s.next[k] = Target(job.moments[k], tile.start, scratch[2 + k].values);
     }
     StepTile<R, false>(job, tile, s, scratch);
-    for (int k = 0; k < R::kMoments; ++k) Commit(job.moments[k], tile.start, tile.size(), s.next[k]);
+    for (int k = 0; k < R::kMoments; ++k)
+      Commit(job.moments[k], tile.start, tile.size(), s.next[k]);
   }
 }
 
@@ -115,7 +118,12 @@ void StepCodesWith(const Job& job, int64_t first, int64_t last, Coders&... coder
       ((coders.DecodeTile(tile, s.next[k], R::kMoments == 1 ? grads : Prefetcher()), ++k), ...);
       StepTile<R, true>(job, tile, s, scratch);
       k = 0;
-      ((coders.EncodeTile(tile, s.next[k], k == 0 ? others : k == 1 ? grads : Prefetcher()), ++k), ...);
+      ((coders.EncodeTile(tile, s.next[k],
+                          k == 0   ? others
+                          : k == 1 ? grads
+                                   : Prefetcher()),
+        ++k),
+       ...);
     }
   }
 }

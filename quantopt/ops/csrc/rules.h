@@ -20,6 +20,7 @@ struct Descent : Rule {
   QUANTOPT_INLINE F32 Step(F32 g, F32*) const { return g; }
 };
 
+template <bool kSign>
 struct Lion : Rule {
   static constexpr int kScalars = 4, kMoments = 1;
   static constexpr Kind kKinds[] = {Kind::kSign};
@@ -31,6 +32,7 @@ struct Lion : Rule {
   QUANTOPT_INLINE F32 Step(F32 g, F32* m) const {
     F32 blend = Fma(b1, m[0], gain1 * g);
     m[0] = Fma(b2, m[0], gain2 * g);
+    if (!kSign) return blend;
     // Any normal number times 2^126 is at least 1 in size. Zero and NaN pass through the clamp.
     return Max(Splat(-1.0f), Min(Splat(1.0f), blend * 0x1p126f));
   }
@@ -58,9 +60,17 @@ struct Adam : Rule {
   I32 uses_v;
 
   explicit Adam(const float* s)
-      : b1(Splat(s[0])), gain1(Splat(s[1])), b2(Splat(s[2])), gain2(Splat(s[3])),
-        m_weight(Splat(s[4])), g_weight(Splat(s[5])), v_weight(Splat(s[6])),
-        eps_root(Splat(s[7])), eps(Splat(s[8])), v_floor(Splat(s[9])), max_weight(Splat(s[10])),
+      : b1(Splat(s[0])),
+        gain1(Splat(s[1])),
+        b2(Splat(s[2])),
+        gain2(Splat(s[3])),
+        m_weight(Splat(s[4])),
+        g_weight(Splat(s[5])),
+        v_weight(Splat(s[6])),
+        eps_root(Splat(s[7])),
+        eps(Splat(s[8])),
+        v_floor(Splat(s[9])),
+        max_weight(Splat(s[10])),
         uses_v(v_weight != 0) {}
 
   QUANTOPT_INLINE F32 Step(F32 g, F32* m) const {
@@ -86,7 +96,8 @@ struct Adam : Rule {
 // Every rule, under the name that rules.py gives it.
 #define QUANTOPT_RULES(ENTRY)              \
   ENTRY("descent", Descent)                \
-  ENTRY("lion", Lion)                      \
+  ENTRY("lion", Lion<true>)                \
+  ENTRY("lion_blend", Lion<false>)         \
   ENTRY("momentum", Momentum<false>)       \
   ENTRY("nesterov", Momentum<true>)        \
   ENTRY("adam", Adam<false, false>)        \

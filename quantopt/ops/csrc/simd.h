@@ -237,9 +237,9 @@ constexpr int Source(int i, int width, bool odd) {
 
 template <int kWidth, bool kOdd>
 QUANTOPT_INLINE I32 Interleave(I32 a, I32 b) {
-#define QUANTOPT_FOUR(i)                                \
-  Source(i, kWidth, kOdd), Source(i + 1, kWidth, kOdd), \
-      Source(i + 2, kWidth, kOdd), Source(i + 3, kWidth, kOdd)
+#define QUANTOPT_FOUR(i)                                                             \
+  Source(i, kWidth, kOdd), Source(i + 1, kWidth, kOdd), Source(i + 2, kWidth, kOdd), \
+      Source(i + 3, kWidth, kOdd)
 #if defined(QUANTOPT_avx512)
   return QUANTOPT_SHUFFLE(a, b, QUANTOPT_FOUR(0), QUANTOPT_FOUR(4), QUANTOPT_FOUR(8),
                           QUANTOPT_FOUR(12));

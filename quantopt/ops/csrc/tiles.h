@@ -9,16 +9,7 @@
 namespace quantopt {
 namespace {
 
-#ifndef PA
-#define PA 1024
-#endif
-#ifndef PL
-#define PL 3
-#endif
-#ifndef TV
-#define TV 1024
-#endif
-constexpr int kTileValues = TV;  // A larger block is a tile by itself.
+constexpr int kTileValues = 1024;  // A larger block is a tile by itself.
 constexpr int kTileBlocks = 16;
 constexpr int kScratchValues = kMaxBlock + 2 * kLanes;  // Blocks may run over by a vector.
 
@@ -61,16 +52,17 @@ class Prefetcher {
  public:
   Prefetcher() = default;
   Prefetcher(const void* memory, int width, int64_t start)
-      : base_(memory ? uintptr_t(memory) + (start + kAhead) * width : 0), width_(memory ? width : 0) {}
+      : base_(memory ? uintptr_t(memory) + (start + kAhead) * width : 0),
+        width_(memory ? width : 0) {}
 
   QUANTOPT_INLINE void Fetch(int from, int to) const {
     for (int byte = from * width_; byte < to * width_; byte += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(base_ + byte), 0, PL);
+      __builtin_prefetch(reinterpret_cast<const void*>(base_ + byte));
     }
   }
 
  private:
-  static constexpr int kAhead = PA;
+  static constexpr int kAhead = 512;  // Values. Farther measured slower.
   uintptr_t base_ = 0;
   int width_ = 0;
 };
@@ -79,7 +71,9 @@ template <Kind kKind>
 class CodedMoment {
  public:
   CodedMoment(const Job& job, int index)
-      : job_(job), codes_(job.moments[index]), metas_(job.metas[index]),
+      : job_(job),
+        codes_(job.moments[index]),
+        metas_(job.metas[index]),
         direct_(job.segment % kLanes == 0 && job.block % kLanes == 0) {
     for (int i = 0; i < kDitherShifts + job.block; i += kLanes) {
       Store(dither_ + i, Dither<kKind>(i, job.count));
@@ -106,8 +100,8 @@ class CodedMoment {
     alignas(64) int32_t bases[kTileBlocks];
     alignas(64) float per_steps[kTileBlocks];
     for (int b = 0; b < tile.blocks; b += kLanes) {
-      Grid grid = ChooseGrid<kKind>(Gather(tile, b, values), job_.bits,
-                                    Grid::Unpack(Load<U32>(meta_ + b)));
+      Grid grid =
+          ChooseGrid<kKind>(Gather(tile, b, values), job_.bits, Grid::Unpack(Load<U32>(meta_ + b)));
       Store(meta_ + b, grid.Pack());
       Store(bases + b, grid.knee << 23);
       Store(per_steps + b, 1.0f / ToFloat(grid.step));

@@ -1,0 +1,105 @@
+// Runs one instruction set's kernels without XLA, so that they can be emulated and sanitized.
+//
+// Every rule takes a few steps over many layouts and types, on two threads, in buffers of exactly
+// the right size, with special values and corrupt metadata. It prints a hash of each result.
+// Instruction sets with a fused multiply-add must print the same lines.
+
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "job.h"
+
+namespace quantopt {
+extern const RuleEntry QUANTOPT_TABLE[];
+}
+using namespace quantopt;
+
+namespace {
+
+std::mt19937 random_bits(0);
+
+struct Buffer {
+  Type type;
+  std::vector<char> bytes;
+
+  Buffer(Type type, int64_t count) : type(type), bytes(count * width()) {}
+  int width() const { return type == Type::kFloat32 ? 4 : type == Type::kSign ? 1 : 2; }
+  Array array() { return {bytes.data(), bytes.data(), type}; }
+  int magnitude_bits() const { return 8 * width() - 1; }
+  uint32_t infinity() const {
+    return type == Type::kFloat32 ? 0x7F800000 : type == Type::kBfloat16 ? 0x7F80 : 0x7C00;
+  }
+
+  // Values a little below 1 or zero, and one in `wild` of any bit pattern at all.
+  void Fill(int wild) {
+    for (size_t i = 0; i < bytes.size(); i += width()) {
+      uint32_t bits = random_bits(), kind = random_bits() % wild;
+      if (kind > 0) bits = kind % 7 ? (bits & 0x83FFFFFF) | 0x38000000 : 0;
+      bits >>= 32 - 8 * width();
+      std::memcpy(&bytes[i], &bits, width());
+    }
+  }
+
+  // Processors differ in the sign and payload of a NaN, so all count as one value.
+  uint64_t Hash(uint64_t hash, bool floats) const {
+    for (size_t i = 0; i < bytes.size(); i += width()) {
+      uint32_t bits = 0;
+      std::memcpy(&bits, &bytes[i], width());
+      if (floats && (bits & ((1u << magnitude_bits()) - 1)) > infinity()) bits = ~0u;
+      hash = (hash ^ bits) * 0x100000001B3;
+    }
+    return hash;
+  }
+};
+
+uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Type type,
+             bool in_place, bool corrupt) {
+  const int64_t segments = 3 + 3000 / segment, size = segments * segment;
+  const int64_t blocks = segments * ((segment + block - 1) / block);
+  const bool signs = !std::strcmp(rule.name, "lion");
+  Buffer grad(type, size), param(type, size), out(signs ? Type::kSign : Type::kFloat32, size);
+  std::vector<Buffer> moments(rule.moments, Buffer(bits ? Type::kSign : type, size));
+  std::vector<Buffer> metas(rule.moments, Buffer(Type::kFloat32, blocks));
+  const float scalars[] = {0.5, 0.01, 0.1, 0.01, 0.9, 0.1, 0.99, 0.01, 2, 0.1, 3, 0, 1e-8, 0, 1};
+
+  Job job = {scalars, 0, in_place, bits, segment, block, grad.array(), param.array(), out.array()};
+  for (int k = 0; k < rule.moments; ++k) {
+    job.moments[k] = moments[k].array(), job.metas[k] = metas[k].array();
+    if (corrupt) moments[k].Fill(1), metas[k].Fill(1);
+  }
+  param.Fill(1000);
+  const Kernel kernel = bits ? rule.codes : rule.floats;
+  for (; job.count < 3; ++job.count) {
+    grad.Fill(300);
+    std::thread other(kernel, job, blocks / 2, blocks);
+    kernel(job, 0, blocks / 2);
+    other.join();
+  }
+  uint64_t hash = out.Hash(param.Hash(0, true), !signs);
+  for (int k = 0; k < rule.moments; ++k) hash = metas[k].Hash(moments[k].Hash(hash, !bits), false);
+  return hash;
+}
+
+}  // namespace
+
+int main() {
+  const int64_t layouts[][2] = {{1, 1}, {65, 65}, {96, 96}, {256, 128}, {301, 16}, {5000, 4096}};
+  for (const RuleEntry* rule = QUANTOPT_TABLE; rule->name; ++rule) {
+    for (int bits = 0; bits <= (rule->moments ? 8 : 0); bits += 8) {
+      for (auto [segment, block] : layouts) {
+        for (Type type : {Type::kFloat32, Type::kBfloat16, Type::kFloat16}) {
+          for (bool in_place : {false, true}) {
+            uint64_t hash = Run(*rule, bits, segment, block, type, in_place, false);
+            std::printf("%s bits %d, blocks of %d in %d, type %d, in place %d: %016llx\n",
+                        rule->name, bits, int(block), int(segment), int(type), in_place,
+                        static_cast<unsigned long long>(hash));
+          }
+        }
+        Run(*rule, bits, segment, block, Type::kFloat32, true, true);
+      }
+    }
+  }
+}
