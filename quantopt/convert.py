@@ -17,6 +17,7 @@ from quantopt.ops import rules
 from quantopt.ops.blocks import Layout
 from quantopt.ops.quantized import decode_array, encode_array
 from quantopt.paging import to_device
+from quantopt.placement import with_automatic_axes
 from quantopt.state import BY_MOMENTS, DescentState, check_format
 from quantopt.trees import Flat, leaf_name
 
@@ -232,7 +233,8 @@ class _Converter:
             if layout is None:
                 return stored
             parts = zip(stored, meta, rule.moments.values(), strict=True)
-            return rule.from_coded(tuple(decode_array(c, m, layout, kind) for c, m, kind in parts))
+            coded = (with_automatic_axes(decode_array, c, m, layout, kind) for c, m, kind in parts)
+            return rule.from_coded(tuple(coded))
 
         return read
 
@@ -247,7 +249,8 @@ class _Converter:
             if layout is not None:
                 coded = rule.to_coded(tuple(jnp.asarray(m, jnp.float32) for m in moments))
                 parts = zip(coded, rule.moments.values(), strict=True)
-                codes, words = zip(*(encode_array(x, layout, k) for x, k in parts), strict=True)
+                pairs = (with_automatic_axes(encode_array, x, layout, k) for x, k in parts)
+                codes, words = zip(*pairs, strict=True)
                 moments = codes + words
             for tree, array in zip(values + metas, moments, strict=False):
                 tree.leaves[i] = _like(array, tree.leaves[i])

@@ -164,7 +164,8 @@ class Driver:
             common = self.pace.scalars(count, decays)._replace(grad_scale=grad_scale)
             scalars[decays] = (
                 common,
-                jnp.stack([jnp.asarray(s, jnp.float32) for s in (*common, *own)]),
+                # Not jnp.stack, which fails when vmap maps over an explicit mesh axis.
+                jnp.concatenate([jnp.asarray(s, jnp.float32)[None] for s in (*common, *own)]),
             )
         return scalars
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,7 +24,15 @@ def zeros(param: Any, shape: Shape, dtype: Any) -> jax.Array:
         placed = jax.typeof(param).sharding
         if not placed.mesh.explicit_axes:
             return _zeros_that_follow(param, shape, dtype)
-        return jnp.zeros(shape, dtype, out_sharding=sharding.fit(placed, shape))
+        # Any other axes of the mesh are automatic, so each explicit shard follows too.
+        fitted = sharding.fit(placed, shape)
+        return jax.shard_map(
+            lambda shard: _zeros_that_follow(shard, fitted.shard_shape(shape), dtype),
+            mesh=placed.mesh,
+            in_specs=fitted.spec,
+            out_specs=fitted.spec,
+            axis_names=sharding.explicit_names(placed.mesh),
+        )(jax.sharding.reshard(param, fitted))
     placed = getattr(param, "sharding", None)
     if isinstance(placed, NamedSharding) and isinstance(placed.mesh, jax.sharding.Mesh):
         return jnp.zeros(shape, dtype, device=sharding.fit(placed, shape))
@@ -44,6 +53,27 @@ def _zeros_that_follow(param: jax.Array, shape: Shape, dtype: Any) -> jax.Array:
     x = lax.slice(cut, [0] * len(ends), ends).reshape(shape)
     # The barrier keeps the compiler from seeing that the result is constant.
     return ((x != x) & lax.optimization_barrier(jnp.zeros((), bool))).astype(dtype)
+
+
+def with_automatic_axes(function: Callable[..., Any], *args: Any) -> Any:
+    """Outside ``jit``, calls a function whose reshapes explicit mesh axes would refuse.
+
+    Its results are split like its first argument, as far as their shapes allow.
+    """
+    placed = getattr(args[0], "sharding", None)
+    if not isinstance(placed, NamedSharding) or not placed.mesh.explicit_axes:
+        return function(*args)
+    mesh = jax.sharding.Mesh(placed.mesh.devices, placed.mesh.axis_names)  # type: ignore[arg-type]
+    with jax.set_mesh(mesh):
+        results = function(
+            *(
+                jax.device_put(arg, sharding.fit(NamedSharding(mesh, placed.spec), arg.shape))
+                if isinstance(arg, jax.Array)
+                else arg
+                for arg in args
+            )
+        )
+    return jax.tree.map(lambda x: jax.device_put(x, sharding.fit(placed, x.shape)), results)
 
 
 def _annotations(node: Any) -> dict[str, Any]:
@@ -86,5 +116,5 @@ def _fit(annotation: Any, shape: Shape, param_shape: Shape, mesh: Any) -> Any:
 
     split = sharding.names_by_axis(annotation, len(shape))
     axes = zip(annotation, split, shape, param_shape, strict=False)
-    kept = tuple(entry if divides(*axis) else None for entry, *axis in axes)
+    kept = tuple(entry if divides(names, n, full) else None for entry, names, n, full in axes)
     return PartitionSpec(*kept) if isinstance(annotation, PartitionSpec) else kept

@@ -28,7 +28,7 @@ CONVERT = (
 )
 _SPLIT_ALIKE = (
     "Inside shard_map, give codes and metadata their parameter's spec, and split an axis only as "
-    "many ways as divide its metadata. "
+    "many ways as divide its metadata; step other splits outside shard_map. "
 )
 
 
@@ -162,33 +162,52 @@ class Storage:
             if len(stored) == 2 and (found := self._of_shard(codec, shape, kinds, *stored)):
                 return found
         if codec is None or not shape or shards * math.prod(shape) < max(codec.min_size, 1):
-            first = jax.dtypes.canonicalize_dtype(
-                jnp.float32 if self.first_dtype is None else self.first_dtype
-            )
-            values = tuple(Spec(shape, jnp.float32 if i else first) for i in range(len(kinds)))
-            return LeafStorage(None, values, _placeholder(shape))
+            return self._float(shape, kinds, _placeholder(shape))
         return _coded(codec, Layout.choose(shape, codec.block_size, codec.bits), kinds)
+
+    def _float(self, shape: Shape, kinds: Sequence[Kind], meta: Spec) -> LeafStorage:
+        first = jnp.float32 if self.first_dtype is None else self.first_dtype
+        dtypes = [jax.dtypes.canonicalize_dtype(first), *[jnp.float32] * len(kinds)]
+        return LeafStorage(None, tuple(Spec(shape, d) for d in dtypes[: len(kinds)]), meta)
 
     def _of_shard(
         self, codec: Blockwise | None, shape: Shape, kinds: Sequence[Kind], first: Any, meta: Any
     ) -> LeafStorage | None:
         """Inside ``shard_map`` the whole leaf is out of sight, so its state tells what it got."""
-        if meta.dtype == jnp.uint8 and (
+        dtype = getattr(meta, "dtype", None)
+        if dtype == jnp.uint8 and (
             codec is None or callable(self.codec) or math.prod(shape) < max(codec.min_size, 1)
         ):
-            return LeafStorage(
-                None, (Spec(shape, jnp.float32),) * len(kinds), Spec(meta.shape, jnp.uint8)
-            )
-        if meta.dtype != jnp.uint32 or meta.ndim != len(shape):
+            return self._float(shape, kinds, Spec(meta.shape, jnp.uint8))
+        if dtype != jnp.uint32 or meta.ndim != len(shape):
             return None
         layout = Layout.read(shape, first.shape, meta.shape)
-        if not layout.describes(first.shape, meta.shape):
+        if callable(self.codec):  # It sees only the shard, so it may have chosen otherwise.
+            codec = codec or Blockwise(layout.bits)
+        if codec is None or not layout.describes(first.shape, meta.shape):
             return None
-        if codec is None:
-            return _coded(Blockwise(layout.bits), layout, kinds) if callable(self.codec) else None
-        longest = codec.block_size or layout.segment
-        fits = codec.bits == layout.bits and layout.block == min(longest, layout.segment)
-        return _coded(codec, layout, kinds) if fits else None
+        return _coded(codec, layout, kinds) if _has_whole_blocks(layout, codec) else None
+
+
+def _has_whole_blocks(shard: Layout, codec: Blockwise) -> bool:
+    """Whether ``shard`` is an equal part of the blocks that ``codec`` gives some leaf.
+
+    A shard of cut blocks can pass for one of shorter blocks. Each device would then write metadata
+    of its own into an array that all are meant to share.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    devices = math.prod(mesh.shape[name] for name in mesh.manual_axes)
+
+    def times(shape: Shape, axis: int, ways: int) -> Shape:
+        return (*shape[:axis], ways * shape[axis], *shape[axis + 1 :])
+
+    return codec.bits == shard.bits and any(
+        Layout.choose(times(shard.shape, axis, ways), codec.block_size, codec.bits).meta_shape
+        == times(shard.meta_shape, axis, ways)
+        for ways in range(1, devices + 1)
+        if devices % ways == 0
+        for axis in range(len(shard.shape))
+    )
 
 
 def _coded(codec: Blockwise, layout: Layout, kinds: Sequence[Kind]) -> LeafStorage:

@@ -7,12 +7,12 @@ compiler, which ``custom_partitioning`` asks.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -56,7 +56,7 @@ def _parts(x: Operands, batch: int) -> Shape:
     return (*shape[:axis], layout.segments_per_row, *[1] * (len(shape) - axis - 1))
 
 
-def _specs(x: Operands, shardings: Operands, mesh: Any, batch: int) -> tuple[Operands, Results]:
+def _specs(x: Operands, shardings: Operands, mesh: Any, batch: int) -> Operands:
     """Returns the specs under which each device holds whole blocks."""
     parts = _parts(x, batch)
     # Follow the most finely split array. The state comes first, so that it wins a tie.
@@ -73,8 +73,7 @@ def _specs(x: Operands, shardings: Operands, mesh: Any, batch: int) -> tuple[Ope
                 split[axis] += (name,)
                 break
     specs = jax.tree.map(lambda _: _spec(split), x)
-    specs = specs._replace(scalars=_spec(split[:batch]), step_count=_spec(split[:batch]))
-    return specs, Results(specs.grad, specs.moments, specs.metas)
+    return specs._replace(scalars=_spec(split[:batch]), step_count=_spec(split[:batch]))
 
 
 def per_shard(step: Step, x: Operands, batch: int = 0) -> Results:
@@ -100,25 +99,41 @@ def _explicit(step: Step, x: Operands, batch: int) -> Results:
     types = jax.tree.map(lambda array: jax.typeof(array).sharding, x)
     meshes = [jax.sharding.get_abstract_mesh(), *(s.mesh for s in jax.tree.leaves(types))]
     mesh = next((m for m in meshes if not m.empty), meshes[0])
+    x = _vary_alike(x)
     if not mesh.empty and mesh.are_all_axes_manual:
-        return step(_vary_alike(x))
+        return step(x)
     if not mesh.explicit_axes:
         return _automatic(step, x, batch)
+    if mesh.auto_axes and meshes[0].empty:  # JAX would fail while lowering, with no hint why.
+        raise ValueError(
+            f"The mesh has both explicit axes {mesh.explicit_axes} and automatic axes "
+            f"{mesh.auto_axes}. Run the step inside `with jax.set_mesh(mesh):`."
+        )
+
+    def on_shard(x: Operands) -> Results:
+        x = _vary_alike(x)
+        return _automatic(step, x, batch) if mesh.auto_axes else step(x)
 
     def place(array: jax.Array, spec: PartitionSpec) -> jax.Array:
         return jax.sharding.reshard(array, NamedSharding(mesh, spec))
 
-    in_specs, out_specs = _specs(x, types, mesh, batch)
+    specs = _specs(x, types, mesh, batch)
     results = jax.shard_map(
-        functools.partial(_explicit, step, batch=batch),
+        on_shard,
         mesh=mesh,
-        in_specs=(in_specs,),
-        out_specs=out_specs,
-        axis_names=set(mesh.explicit_axes),
-        check_vma=False,
-    )(jax.tree.map(place, x, in_specs))
+        in_specs=(specs,),
+        out_specs=Results(specs.grad, specs.moments, specs.metas),
+        axis_names=explicit_names(mesh),
+        check_vma=bool(varying_axes(x.grad)),  # Only to match a shard_map around this one.
+    )(jax.tree.map(place, x, specs))
     was = Results(types.grad if x.param is None else types.param, types.moments, types.metas)
     return jax.tree.map(lambda array, sharding: place(array, sharding.spec), results, was)
+
+
+def explicit_names(mesh: Any) -> set[Any]:
+    """Returns the ``axis_names`` of a ``shard_map`` over every explicit axis."""
+    # No names mean all. Listing them fails under vmap, which hides the axis that it maps over.
+    return set() if mesh.are_all_axes_explicit else set(mesh.explicit_axes)
 
 
 def _vary_alike(x: Operands) -> Operands:
@@ -139,51 +154,57 @@ def varying_axes(array: jax.Array) -> frozenset[Any]:
 
 def _automatic(step: Step, x: Operands, batch: int) -> Results:
     leaves, tree = jax.tree.flatten(x)
+    # At times, as inside a partly manual shard_map, the compiler gives shardings with no mesh or
+    # spec. Then none can be made, so arrays of one element bring the replicated ones.
+    spares = [jnp.zeros((1,) * rank) for rank in sorted({array.ndim for array in leaves})]
+    count = len(leaves)
 
     def flat_step(*arrays: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(step(jax.tree.unflatten(tree, arrays)))
+        return jax.tree.leaves(step(jax.tree.unflatten(tree, arrays[:count])))
 
     def partition(mesh: Any, args: Any, results: Any) -> tuple[Any, Any, Any, Any]:
-        shapes = jax.tree.unflatten(tree, args)
+        shapes = jax.tree.unflatten(tree, args[:count])
         given = jax.tree.map(lambda arg: arg.sharding, shapes)
-        if all(isinstance(s, NamedSharding) for s in jax.tree.leaves(given)):
-            specs = _specs(shapes, given, mesh, batch)
-            ins, outs = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+        whole = {spare.ndim: spare.sharding for spare in args[count:]}
+        if not all(isinstance(arg.sharding, NamedSharding) for arg in args):
+            ins = _without_specs(shapes, given, batch) or jax.tree.map(
+                lambda arg: whole[arg.ndim], shapes
+            )
         else:
-            ins, outs = _without_specs(shapes, given, batch)
-        return mesh, flat_step, jax.tree.leaves(outs), tuple(jax.tree.leaves(ins))
+            specs = _specs(shapes, given, mesh, batch)
+            ins = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+        outs = [ins.grad, *ins.moments, *ins.metas]
+        return mesh, flat_step, outs, (*jax.tree.leaves(ins), *whole.values())
 
     call: Any = custom_partitioning(lambda *arrays: flat_step(*arrays))
-    call.def_partition(partition=partition, sharding_rule=_rule(x))
-    return x.results(call(*leaves))
+    call.def_partition(partition=partition, sharding_rule=_rule(x, spares))
+    return x.results(call(*leaves, *spares))
 
 
-def _without_specs(x: Operands, given: Operands, batch: int) -> tuple[Operands, Results]:
-    """Inside a partly manual ``shard_map`` the compiler gives shardings with no mesh or spec."""
-    shape = x.grad.shape
-    chosen: Any = jax.tree.leaves((given.moments, given.grad))[0]
-    cuts = zip(shape, chosen.shard_shape(shape), _parts(x, batch), strict=True)
-    if any(local and parts % (whole // local) for whole, local, parts in cuts):
-        raise ValueError(
-            f"Inside a partly manual shard_map, the automatic axes split a leaf of shape {shape} "
-            f"into {chosen.shard_shape(shape)}, which cuts its blocks. Split an earlier axis of it, "
-            "or make the remaining mesh axes explicit."
-        )
+def _without_specs(x: Operands, given: Any, batch: int) -> Operands | None:
+    """Returns the state's sharding for all arrays, or ``None`` if that would cut blocks."""
+    chosen = (*given.moments, given.grad)[0]
+    local = chosen.shard_shape(x.grad.shape)
+    cuts = zip(x.grad.shape, local, _parts(x, batch), strict=True)
+    if any(length and parts % (whole // length) for whole, length, parts in cuts):
+        return None
+    for array in (x.scalars, x.step_count):
+        if array.sharding.shard_shape(array.shape)[:batch] != local[:batch]:
+            return None
     ins = jax.tree.map(lambda _: chosen, x)
-    ins = ins._replace(scalars=given.scalars, step_count=given.step_count)
-    return ins, Results(ins.grad, ins.moments, ins.metas)
+    return ins._replace(scalars=given.scalars, step_count=given.step_count)
 
 
-def _rule(x: Operands) -> str:
+def _rule(x: Operands, spares: list[jax.Array]) -> str:
     """Tells the partitioner which axes go together: those of one position and one length.
 
     The exact rule, which would tie metadata to its blocks, crashes the compiler when one is cut.
     """
 
-    def axes(array: jax.Array) -> str:
-        return " ".join(f"a{axis}n{length}" for axis, length in enumerate(array.shape))
+    def axes(array: jax.Array, prefix: str = "a") -> str:
+        return " ".join(f"{prefix}{axis}n{length}" for axis, length in enumerate(array.shape))
 
     lead = axes(x.step_count)
-    values = jax.tree.leaves(x)[2:]
-    ins = [f"{lead} scalars", lead, *map(axes, values)]
+    ins = [f"{lead} scalars", lead, *map(axes, jax.tree.leaves(x)[2:])]
+    ins += [axes(spare, "spare") for spare in spares]
     return f"{', '.join(ins)} -> {', '.join(map(axes, (x.grad, *x.moments, *x.metas)))}"
