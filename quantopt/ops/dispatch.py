@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
 from quantopt.ops import cpu, pallas, sharding, xla
 from quantopt.ops.step import Operands, Plan, Results
 
 BACKENDS = ("auto", "cpu", "pallas", "xla")
+_HOMES = {"cpu": ("cpu", "a CPU"), "pallas": ("cuda", "an NVIDIA GPU")}
 
 # Cards by name, for a step that is compiled for a GPU that is not in this machine.
 _OLD_CARDS = re.compile(r"\b(T4|T4G|V100S?|P100|P40?|K80|M60|GTX|TITAN|RTX 20\d\d|Quadro)\b", re.I)
@@ -135,12 +138,32 @@ def fused_step(plan: Plan, x: Operands, backend: str) -> Results:
     return _run(plan, _route(plan, x, backend), x)
 
 
+def _lower_at_home(ctx: Any, value: Any, *, backend: str) -> list[Any]:
+    home, hardware = _HOMES[backend]
+    if others := [p for p in ctx.platforms or ctx.module_context.platforms if p != home]:
+        raise RuntimeError(
+            f"backend={backend!r} runs only on {hardware}, but this step is being compiled for "
+            f"{others[0]!r}. Use backend='auto', or move the arrays there."
+        )
+    return [value]
+
+
+# The identity. A step's platform is known only when it is lowered, so that is where it is checked.
+_only_at_home = Primitive("quantopt_only_at_home")
+_only_at_home.def_impl(lambda value, backend: value)
+_only_at_home.def_abstract_eval(lambda value, backend: value)
+batching.defvectorized(_only_at_home)
+mlir.register_lowering(_only_at_home, _lower_at_home)
+
+
 def _local_step(plan: Plan, route: _Route, x: Operands) -> Results:
     kernels = {
         "xla": functools.partial(xla.step, plan),
         "cpu": functools.partial(cpu.step, plan, isa=route.isa),
         "pallas": functools.partial(pallas.step, plan, interpret=route.interpret),
     }
+    if route.backend in _HOMES and not route.interpret:
+        x = x._replace(step_count=_only_at_home.bind(x.step_count, backend=route.backend))
     if route.backend != "auto":
         return kernels[route.backend](x)
     return lax.platform_dependent(

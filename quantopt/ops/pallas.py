@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import warnings
 from typing import Any
 
 import jax
@@ -16,7 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from quantopt.ops.blocks import Layout, ceil_div
+from quantopt.ops import xla
+from quantopt.ops.blocks import MAX_BLOCK, Layout, ceil_div
 from quantopt.ops.step import Blocks, Operands, Plan, Results, block_step
 
 INTERPRET_VARIABLE = "QUANTOPT_PALLAS_INTERPRET"
@@ -32,7 +34,7 @@ def problem() -> str | None:
     """Returns why this JAX cannot build the kernel, or ``None`` if it can."""
     try:
         triton = importlib.import_module("jax.experimental.pallas.triton")
-        _ = triton.load, triton.store, triton.CompilerParams
+        _ = triton.load, triton.store, triton.debug_barrier, triton.CompilerParams
     except (ImportError, AttributeError) as error:
         return f"JAX {jax.__version__} has no Triton back end for Pallas ({error})"
     return None
@@ -43,12 +45,34 @@ def interpreted() -> bool:
     return os.environ.get(INTERPRET_VARIABLE, "0") not in ("", "0")
 
 
+def _addressable(layout: Layout, x: Operands) -> bool:
+    """Whether every offset fits its type.
+
+    Pallas takes 64-bit offsets only for arrays of over 2**32 bytes, and Triton reads the 32-bit
+    ones as signed. Between the two, the codes' offsets would turn negative.
+    """
+    wraps = any(2**31 < a.size <= 2**32 // a.dtype.itemsize for a in x.moments)
+    blocks = layout.segments * layout.blocks_per_segment
+    return not wraps and max(layout.segment, blocks) < 2**31 - MAX_BLOCK
+
+
+def _quieten_deprecation() -> None:
+    """Hides JAX's notice about Triton, on which a user cannot act: ``"auto"`` outlives Triton.
+
+    It is raised when the step is lowered, after our code has returned, so no context can hold it.
+    """
+    warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
+
+
 def step(plan: Plan, x: Operands, interpret: bool = False) -> Results:
     """Steps one leaf, which must not be empty."""
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import triton
 
     layout = x.layout if x.metas else Layout.choose(x.grad.shape or (1,), _FLOAT_BLOCK, 8)
+    if not _addressable(layout, x):
+        return xla.step(plan, x)
+    _quieten_deprecation()
     width = pl.next_power_of_2(layout.block)
     tile = (max(_TILE_VALUES // width, 1), width)
     blocks = layout.segments * layout.blocks_per_segment
@@ -63,7 +87,7 @@ def step(plan: Plan, x: Operands, interpret: bool = False) -> Results:
         tuple(meta.reshape(blocks) for meta in x.metas),
     )
     results = pl.pallas_call(
-        functools.partial(_kernel, plan, layout, tile, jax.tree.structure(views)),
+        functools.partial(_kernel, plan, layout, tile, jax.tree.structure(views), interpret),
         out_shape=jax.tree.leaves(views.result_types(plan)),
         grid=(ceil_div(blocks, tile[0]),),
         input_output_aliases=x.aliases(plan),
@@ -75,7 +99,9 @@ def step(plan: Plan, x: Operands, interpret: bool = False) -> Results:
     return x.results([r.reshape(s.shape) for r, s in zip(results, shapes, strict=True)])
 
 
-def _kernel(plan: Plan, layout: Layout, tile: tuple[int, int], tree: Any, *refs: Any) -> None:
+def _kernel(
+    plan: Plan, layout: Layout, tile: tuple[int, int], tree: Any, interpret: bool, *refs: Any
+) -> None:
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import triton
 
@@ -110,6 +136,9 @@ def _kernel(plan: Plan, layout: Layout, tile: tuple[int, int], tree: Any, *refs:
     scalars = [old.scalars[i] for i in range(old.scalars.shape[0])]
     result = block_step(plan, scalars, x, blocks if old.metas else None)
 
+    if not interpret:
+        # Threads of several warps may read a word that one of them overwrites in place.
+        triton.debug_barrier()
     store(new.out, result.out)
     for ref, moment in zip(new.moments, result.moments, strict=True):
         store(ref, moment)
