@@ -65,8 +65,8 @@ def start(
 
     # Compiling init tells how the state is split on this mesh, and allocates nothing.
     params = abstract(shapes, shardings)
-    init = jax.jit(tx.init).lower(params).compile()
-    target = {"params": params, "state": abstract(init.out_info, init.output_shardings)}
+    placed = jax.jit(tx.init).lower(params).compile().output_shardings
+    target = {"params": params, "state": abstract(jax.eval_shape(tx.init, params), placed)}
     say(f"Resuming at step {done}.")
     return saver.restore(done, args=ocp.args.StandardRestore(target)), done
 

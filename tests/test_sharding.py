@@ -138,19 +138,19 @@ def check(leaves, mesh, path="update", *, codec="8bit", even=True, jit_init=Fals
 
 
 @pytest.mark.parametrize(
-    ("kinds", "backend", "path", "jit_init"),
+    ("leaves", "kinds", "backend", "path", "jit_init"),
     [
-        ("aa", "auto", "update", False),
-        ("aa", "xla", "apply_gradients", True),
-        ("ee", "auto", "apply_gradients", True),
-        ("ee", "xla", "update", False),
-        ("ea", "auto", "update", True),
+        (EVEN, "aa", "auto", "update", False),
+        (EVEN, "aa", "xla", "apply_gradients", True),
+        (EVEN, "ee", "auto", "apply_gradients", True),
+        (FEW, "ee", "xla", "update", False),
+        (FEW, "ea", "auto", "update", True),
     ],
 )
-def test_usual_splits_need_no_communication(kinds, backend, path, jit_init):
+def test_usual_splits_need_no_communication(leaves, kinds, backend, path, jit_init):
     mesh = make_mesh(kinds)
     with jax.set_mesh(mesh):
-        check(EVEN, mesh, path, backend=backend, jit_init=jit_init)
+        check(leaves, mesh, path, backend=backend, jit_init=jit_init)
 
 
 @pytest.mark.parametrize("kinds", ["aa", "ee"])
@@ -293,7 +293,7 @@ def state_specs(state):
     ("leaves", "kinds", "axes", "check_vma", "backend", "path"),
     [
         (EVEN, "aa", XY, True, "auto", "update"),
-        (EVEN, "ee", XY, False, "auto", "apply_gradients"),
+        (FEW, "ee", XY, False, "auto", "apply_gradients"),
         (FEW, "aa", XY, True, "xla", "apply_gradients"),
         (FEW, "aa", ("x",), True, "auto", "apply_gradients"),
     ],

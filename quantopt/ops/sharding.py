@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from quantopt.ops.blocks import Layout, Shape
 from quantopt.ops.step import Operands, Results
@@ -162,6 +162,16 @@ def _automatic(step: Step, x: Operands, batch: int) -> Results:
     def flat_step(*arrays: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(step(jax.tree.unflatten(tree, arrays[:count])))
 
+    def shard_step(*arrays: jax.Array) -> list[jax.Array]:
+        # The compiler calls this under the user's mesh. Its explicit axes would leave sharding
+        # constraints in code that is already partitioned.
+        outer = jax.sharding.get_abstract_mesh()
+        if not outer.explicit_axes:
+            return flat_step(*arrays)
+        manual = outer.update_axis_types(dict.fromkeys(outer.axis_names, AxisType.Manual))
+        with jax.sharding.use_abstract_mesh(manual):
+            return flat_step(*arrays)
+
     def partition(mesh: Any, args: Any, results: Any) -> tuple[Any, Any, Any, Any]:
         shapes = jax.tree.unflatten(tree, args[:count])
         given = jax.tree.map(lambda arg: arg.sharding, shapes)
@@ -174,7 +184,7 @@ def _automatic(step: Step, x: Operands, batch: int) -> Results:
             specs = _specs(shapes, given, mesh, batch)
             ins = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
         outs = [ins.grad, *ins.moments, *ins.metas]
-        return mesh, flat_step, outs, (*jax.tree.leaves(ins), *whole.values())
+        return mesh, shard_step, outs, (*jax.tree.leaves(ins), *whole.values())
 
     call: Any = custom_partitioning(lambda *arrays: flat_step(*arrays))
     call.def_partition(partition=partition, sharding_rule=_rule(x, spares))
