@@ -248,7 +248,9 @@ def test_one_scale_a_leaf_is_shared_between_devices(kinds):
 @pytest.mark.parametrize("kinds", ["aa", "ee"])
 def test_paged_state_stays_split_and_on_the_host(kinds):
     state, _ = check(FEW, make_mesh(kinds), "apply_gradients", paged=True)
-    assert {m.sharding.memory_kind for m in cases.inner(state).mu.values()} == {"pinned_host"}
+    trees = [tree for tree in cases.inner(state) if isinstance(tree, dict)]
+    coded = [tree[name] for tree in trees for name in ("both", "768/8")]
+    assert {array.sharding.memory_kind for array in coded} == {"pinned_host"}
 
 
 @pytest.mark.parametrize("kinds", ["aa", "ee"])
