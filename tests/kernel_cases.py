@@ -5,8 +5,8 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
-
 from cases import normal
+
 from quantopt.ops import rules, xla
 from quantopt.ops.blocks import Layout
 from quantopt.ops.step import Operands, Plan
@@ -14,6 +14,7 @@ from quantopt.ops.step import Operands, Plan
 RULES = [
     rules.Descent(),
     rules.Lion(),
+    rules.Lion(sign=False),
     rules.Momentum(),
     rules.Momentum(nesterov=True),
     *itertools.starmap(rules.Adam, itertools.product([False, True], repeat=2)),

@@ -6,10 +6,10 @@ import os
 import jax
 import jax.numpy as jnp
 import pytest
-
-import quantopt
 from cases import CORE, assert_close, assert_identical, each_case, each_path, normal, step
 from kernel_cases import RULES, assert_agrees_with_xla, steps_of
+
+import quantopt
 from quantopt.ops import pallas
 
 if jax.default_backend() != "gpu":

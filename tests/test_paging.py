@@ -5,9 +5,9 @@ import functools
 import jax
 import optax
 import pytest
+from cases import assert_identical, each_path, noise_like, normal, scan, step
 
 import quantopt
-from cases import assert_identical, each_path, noise_like, normal, scan, step
 from quantopt import paging
 
 PARAMS = [normal((21, 203), 1), normal((7,), 2), normal((21, 203), 3), normal((21, 203), 4)]

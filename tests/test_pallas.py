@@ -9,10 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
-
-import quantopt
 from cases import assert_close, in_new_process, make_params, noise_like, scan
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 from kernel_cases import (
     RULES,
     assert_agree,
@@ -21,6 +19,8 @@ from kernel_cases import (
     steps_of,
     together,
 )
+
+import quantopt
 from quantopt.ops import pallas, rules, xla
 from quantopt.ops.step import Plan
 

@@ -26,7 +26,7 @@ def step(plan: Plan, x: Operands) -> Results:
         return block_step(plan, list(x.scalars), x, None)
     if plan.one_block:
         return _step_one_block(plan, x)
-    if x.grad.size > CHUNK_VALUES:
+    if x.grad.size > CHUNK_VALUES // 4:
         return _step_in_chunks(plan, x)
     return _step_blocks(plan, x, x.layout, np.uint32(0))
 
@@ -48,6 +48,8 @@ def _step_in_chunks(plan: Plan, x: Operands) -> Results:
     """Loops over a large leaf in place. Stepped whole, it takes several float32 copies."""
     layout = x.layout
     block, per_segment = layout.block, layout.blocks_per_segment
+    # XLA unrolls a loop of one turn, and then holds the temporaries of many leaves at once.
+    limit = min(CHUNK_VALUES, x.grad.size // 2)
     flat = x._replace(scalars=None, step_count=None)  # type: ignore[arg-type]
     flat = jax.tree.map(lambda array: array.reshape(layout.segments, -1), flat)
 
@@ -81,10 +83,10 @@ def _step_in_chunks(plan: Plan, x: Operands) -> Results:
         )
 
     def band(row: Any, rows: int, held: Results) -> Results:
-        width = max(CHUNK_VALUES // block, 1) * block
+        width = max(limit // block, 1) * block
         return _sweep(layout.segment, width, functools.partial(chunk, row, rows), held)
 
-    most = max(CHUNK_VALUES // layout.segment, 1)
+    most = max(limit // layout.segment, 1)
     # A height that divides the leaf saves compiling a second, shorter chunk.
     height = next((n for n in range(most, most // 2, -1) if layout.segments % n == 0), most)
     out = flat.param if plan.in_place else jnp.zeros_like(flat.grad, jnp.float32)
