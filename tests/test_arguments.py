@@ -78,7 +78,8 @@ def unchanged(name):
 
 
 @pytest.mark.parametrize("name", BUILDERS)
-def test_every_argument_acts_or_raises(name):
+def test_every_argument_acts_or_raises(name, monkeypatch):
+    monkeypatch.setattr("quantopt.paging._has_accelerator", lambda: True)  # Pages float state too.
     updates, placement = unchanged(name)
     for key in options_of(name):
         try:
