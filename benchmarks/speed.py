@@ -129,6 +129,9 @@ def contenders(family: str, grads: list[jax.Array], peers: bool) -> Iterator[Con
     for name, in_place in [(f"{family}8bit", False), (f"{family}8bit", True), (family, True)]:
         tx = getattr(quantopt, name)(RATE, **options)
         yield jax_contender(f"quantopt.{name}", tx, in_place, grads)
+    for in_place in (False, True):
+        tx = getattr(quantopt, family)(RATE, **options, codec="4bit")
+        yield jax_contender(f"quantopt.{family}, 4-bit", tx, in_place, grads)
     yield jax_contender("floor: optax.sgd, no momentum", optax.sgd(RATE), False, grads)
     if peers:
         yield from torch_contenders(family, grads)

@@ -148,6 +148,8 @@ CONTENDERS: list[Ours | Peer] = [
     Ours("8bit", judged=True),
     BASELINE,
     Peer("torchao", "8bit", {"adam": "Adam8bit"}),
+    Ours("4bit"),
+    Peer("torchao", "4bit", {"adam": "Adam4bit"}),
 ]
 
 

@@ -22,6 +22,7 @@ from quantopt.convert import convert_state
 from quantopt.factory import from_config
 from quantopt.ops.quantized import Blockwise, QuantizedArray, dequantize, quantize
 from quantopt.report import backend_info, memory_report
+from quantopt.rounding import round_stochastically
 from quantopt.transform import scale_by_adam, scale_by_lion, trace
 
 __version__ = "0.1.0"
@@ -49,6 +50,7 @@ __all__ = [
     "openai_adam8bit",
     "quantize",
     "radam",
+    "round_stochastically",
     "scale_by_adam",
     "scale_by_lion",
     "schedules",

@@ -43,8 +43,8 @@ def lion(
         mu_dtype: Type of float momentum. It raises with codes.
         weight_decay: Decoupled decay, scaled by the learning rate. A number or a schedule.
         mask: Boolean pytree, or a function of the parameters giving one, of the leaves to decay.
-        codec: Storage: ``"float32"``, ``"8bit"``, a :class:`Blockwise`, or a function of
-            ``(path, param)`` that returns one of them. Small leaves stay in float32.
+        codec: Storage: ``"float32"``, ``"8bit"``, ``"4bit"``, a :class:`Blockwise`, or a function
+            of ``(path, param)`` that returns one of them. Small leaves stay in float32.
         backend: ``"auto"`` for the best on the platform, or one that :func:`backend_info` names.
         paged: Keep the state in pinned host memory, and bring it to the device a leaf at a time.
 

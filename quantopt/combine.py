@@ -7,6 +7,11 @@ from typing import Any
 
 import optax
 
+from quantopt import rounding
+
+STOCHASTIC = "quantopt_round_stochastically"
+"""The extra argument by which a chain asks its optimizer to round in its own pass."""
+
 Apply = Callable[..., tuple[optax.Params, optax.OptState]]
 
 
@@ -32,7 +37,8 @@ def chain(*transformations: optax.GradientTransformation) -> optax.GradientTrans
     """``optax.chain``, with the same state, that :func:`apply_gradients` also accepts.
 
     Args:
-        *transformations: Applied in order. The one-pass step needs the last to be from quantopt.
+        *transformations: Applied in order. The one-pass step needs a quantopt optimizer last,
+            or followed only by :func:`round_stochastically`.
 
     Examples:
         >>> tx = quantopt.chain(optax.clip_by_global_norm(1.0), quantopt.lion8bit(0.5))
@@ -50,7 +56,8 @@ def chain(*transformations: optax.GradientTransformation) -> optax.GradientTrans
                 "each optimizer, and pass them one by one."
             )
     plain = optax.chain(*transformations)
-    *head, last = transformations
+    rounds = len(transformations) > 1 and rounding.is_rounding(transformations[-1])
+    *head, last = transformations[: len(transformations) - rounds]
     apply_last = _apply_of(last)
     if apply_last is None:
         return plain
@@ -71,9 +78,11 @@ def chain(*transformations: optax.GradientTransformation) -> optax.GradientTrans
 
     def apply(grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
         check(state)
-        grads, head_state = before.update(grads, tuple(state[:-1]), params, **extra)
-        params, last_state = apply_last(grads, state[-1], params, **extra)
-        return params, (*head_state, last_state)
+        grads, head_state = before.update(grads, tuple(state[: len(head)]), params, **extra)
+        if rounds:
+            extra[STOCHASTIC] = True
+        params, last_state = apply_last(grads, state[len(head)], params, **extra)
+        return params, (*head_state, last_state, *map(rounding.advance, state[len(head) + 1 :]))
 
     return Fused.of(plain.init, update, apply)
 

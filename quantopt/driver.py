@@ -14,8 +14,8 @@ from jax.tree_util import KeyPath
 
 from quantopt import checks, paging, placement
 from quantopt.clipping import norm_factor
-from quantopt.combine import Fused
-from quantopt.ops import dispatch
+from quantopt.combine import STOCHASTIC, Fused
+from quantopt.ops import dispatch, stochastic
 from quantopt.ops.rules import Rule
 from quantopt.ops.step import Common, Kernel, Operands, Plan, Results, to_update
 from quantopt.state import BY_MOMENTS, FORMAT_VERSION, check_format
@@ -101,16 +101,17 @@ class Driver:
         self, updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
     ) -> tuple[optax.Updates, Any]:
         """Returns the updates and the new state. Of the extra arguments it reads ``loss_scale``."""
-        return self._step(updates, state, params, extra.get("loss_scale"), in_place=False)
+        return self._step(updates, state, params, extra.get("loss_scale"), Plan(self.rule))
 
     def apply(
         self, grads: optax.Updates, state: Any, params: optax.Params, **extra: Any
     ) -> tuple[optax.Params, Any]:
         """Returns the new parameters and state."""
-        return self._step(grads, state, params, extra.get("loss_scale"), in_place=True)
+        asked = Plan(self.rule, in_place=True, stochastic=extra.get(STOCHASTIC, False))
+        return self._step(grads, state, params, extra.get("loss_scale"), asked)
 
     def _step(
-        self, grads: Any, state: Any, params: Any, loss_scale: Any, in_place: bool
+        self, grads: Any, state: Any, params: Any, loss_scale: Any, asked: Plan
     ) -> tuple[Any, Any]:
         if params is None and self.pace.decay:
             raise ValueError(
@@ -137,12 +138,12 @@ class Driver:
         for i, (path, grad) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
             param = None if flat_params is None else flat_params.leaves[i]
             if grad is None:
-                outs.append(param if in_place else None)
+                outs.append(param if asked.in_place else None)
                 continue
             common, vector = scalars[decays[i]]
             moments, meta = (tuple(trees[f].leaves[i] for f in fields) for fields in (names, metas))
             x = Operands(vector, count, *_check_leaf(path, grad, param, params), moments, meta)
-            new = self._step_leaf(run, path, x, common, decays[i], in_place)
+            new = self._step_leaf(run, path, x, common, decays[i], asked)
             outs.append(new.out)
             for field, leaf in zip(names + metas, new.moments + (new.metas or meta), strict=True):
                 trees[field].leaves[i] = leaf
@@ -150,7 +151,7 @@ class Driver:
         check_format(state)
         fields = {field: tree.rebuild(tree.leaves) for field, tree in trees.items()}
         state = state._replace(count=optax.safe_increment(state.count), **fields)
-        return (flat_params if in_place and flat_params else flat).rebuild(outs), state
+        return (flat_params if asked.in_place and flat_params else flat).rebuild(outs), state
 
     def _scalars(
         self, count: jax.Array, loss_scale: Any, cases: list[bool]
@@ -170,7 +171,7 @@ class Driver:
         return scalars
 
     def _step_leaf(
-        self, run: Kernel, path: KeyPath, x: Operands, common: Common, decays: bool, in_place: bool
+        self, run: Kernel, path: KeyPath, x: Operands, common: Common, decays: bool, asked: Plan
     ) -> Results:
         grad, param = x.grad, x.param
         kinds = list(self.rule.moments.values())
@@ -182,7 +183,7 @@ class Driver:
             factor = norm_factor(grad, common.grad_scale, self.pace.max_norm)
             x = x._replace(scalars=jnp.concatenate([x.scalars[:1] * factor, x.scalars[1:]]))
         # Kernels compute in float32. Other parameters take the direction in their own precision.
-        fused = in_place and param is not None and param.dtype in _KERNEL_DTYPES
+        fused = asked.in_place and param is not None and param.dtype in _KERNEL_DTYPES
         reads_param = fused or (decays and self.pace.decay == "coupled")
         x = x._replace(
             grad=_for_kernel(grad),
@@ -190,15 +191,19 @@ class Driver:
             metas=x.metas if store.codec else (),
         )
         one_block = store.codec is not None and store.codec.block_size is None
-        new = run(Plan(self.rule, fused, one_block), x)
+        rounds = asked.stochastic and param is not None and param.dtype in stochastic.HALF_TYPES
+        new = run(Plan(self.rule, fused, one_block, rounds), x)
         if fused:
             return new
         dtype = _update_dtype(grad, param)
         direction = new.out.astype(jnp.float64) if dtype == jnp.float64 else new.out
         shrinks = decays and self.pace.decay == "decoupled"
         out = to_update(common, direction, param if shrinks else None)
-        if in_place and param is not None:
+        if asked.in_place and param is not None:
             return new._replace(out=(param.astype(out.dtype) + out).astype(param.dtype))
+        if shrinks and dtype in stochastic.HALF_TYPES:
+            # Decay is often below the last place of the step that it is added to. Keep its mean.
+            out = stochastic.round_to(out, dtype, x.step_count, salt=stochastic.UPDATE_SALT)
         return new._replace(out=out.astype(dtype))
 
     def _flatten_state(self, state: Any, grads: Flat) -> dict[str, Flat]:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.tree_util import keystr
 
@@ -63,7 +62,7 @@ def backend_info(device: Any = None) -> BackendInfo:
 
 
 class LeafMemory(NamedTuple):
-    """One parameter's state, over all its moments."""
+    """One parameter's state, over all its moments. ``shape`` is that of the stored array."""
 
     name: str
     shape: tuple[int, ...]
@@ -126,10 +125,12 @@ def _leaves(state: Any, names: tuple[str, ...]) -> Iterator[LeafMemory]:
         first = trees[0].leaves[i]
         if first is None:
             continue
-        storage = "8bit" if jnp.issubdtype(first.dtype, jnp.integer) else first.dtype.name
+        # A first moment is signed, so it is unsigned only where two codes share a byte.
+        storage = {"int8": "8bit", "uint8": "4bit"}.get(first.dtype.name, first.dtype.name)
+        values = len(names) * math.prod(first.shape) * (2 if storage == "4bit" else 1)
         nbytes = sum(_nbytes(tree.leaves[i]) for tree in trees)
         name = keystr(path, simple=True, separator="/") or "params"
-        yield LeafMemory(name, first.shape, storage, len(names) * math.prod(first.shape), nbytes)
+        yield LeafMemory(name, first.shape, storage, values, nbytes)
 
 
 def memory_report(state: optax.OptState) -> MemoryReport:

@@ -211,5 +211,5 @@ def _has_whole_blocks(shard: Layout, codec: Blockwise) -> bool:
 
 
 def _coded(codec: Blockwise, layout: Layout, kinds: Sequence[Kind]) -> LeafStorage:
-    values = tuple(Spec(layout.codes_shape, kind.dtype(codec.bits)) for kind in kinds)
+    values = tuple(Spec(layout.codes_shape, kind.dtype(layout.bits)) for kind in kinds)
     return LeafStorage(codec, values, Spec(layout.meta_shape, jnp.uint32))

@@ -22,7 +22,7 @@ from quantopt.ops.blocks import Layout
 from quantopt.ops.quantized import decode_array
 
 BACKENDS = ["cpu", "xla"]
-CODECS = ["8bit"]
+CODECS = ["8bit", "4bit"]
 PATHS = ["update", "apply_gradients"]
 
 
@@ -190,11 +190,11 @@ def decode(codes, meta, kind, shape=None):
     return np.asarray(decode_array(codes, meta, layout, kind))
 
 
-def moments(rule, state, leaf=lambda tree: tree):
+def moments(rule, state, leaf=lambda tree: tree, shape=None):
     """Returns one coded leaf's moments by name, as the twin would hold them."""
     state = inner(state)
     values = tuple(
-        decode(leaf(getattr(state, name)), leaf(getattr(state, f"{name}_meta")), kind)
+        decode(leaf(getattr(state, name)), leaf(getattr(state, f"{name}_meta")), kind, shape)
         for name, kind in rule.moments.items()
     )
     return dict(zip(rule.moments, map(np.asarray, rule.from_coded(values)), strict=True))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from cases import normal
 
-from quantopt.ops import rules, xla
+from quantopt.ops import rules, tiles, xla
 from quantopt.ops.blocks import Layout
 from quantopt.ops.step import Operands, Plan
 
@@ -38,7 +38,7 @@ _OWN = {
 }
 
 
-def operands(rule, shape, block_size, dtype=jnp.float32):
+def operands(rule, shape, block_size, dtype=jnp.float32, bits=8):
     """Returns a step from random state, with NaN and infinities among its gradients."""
     rng = np.random.default_rng(0)
     grad = normal(shape, 1)
@@ -47,13 +47,13 @@ def operands(rule, shape, block_size, dtype=jnp.float32):
     moments = tuple(normal(shape, 3 + i) ** (1 if k.signed else 2) for i, k in enumerate(kinds))
     metas = ()
     if block_size and moments:
-        meta_shape = Layout.choose(shape, block_size, 8).meta_shape
-        moments = tuple(
-            rng.integers(-127 * k.signed, k.top_code(8) + 1, shape).astype(k.dtype(8))
-            for k in kinds
-        )
-        knees = (rng.integers(120, 125, meta_shape) for _ in kinds)
-        metas = tuple((knee << 24 | 20_000).astype(np.uint32) for knee in knees)
+        layout = Layout.choose(shape, block_size, bits)
+        blocks = tiles.split(np.ones(shape, np.int32), layout)  # Zero in the padding.
+        tops = [(k, k.top_code(bits)) for k in kinds]
+        codes = [blocks * rng.integers(-top * k.signed, top + 1, blocks.shape) for k, top in tops]
+        moments = tuple(map(tiles.join_codes, codes, itertools.repeat(layout), kinds))
+        knees = (rng.integers(120, 125, layout.meta_shape) for _ in kinds)
+        metas = tuple((knee << 24 | 20_000 << 8 - bits).astype(np.uint32) for knee in knees)
     scalars = np.float32(_COMMON + _OWN[type(rule)])
     param = normal(shape, 2, dtype)
     return Operands(scalars, np.uint32(7), grad.astype(dtype), param, moments, metas)
@@ -63,10 +63,10 @@ def steps_of(rule):
     """Returns plans and operands: float and coded state, each type, both ways to step."""
     layouts = itertools.cycle(LAYOUTS[RULES.index(rule) % 6 :] + LAYOUTS)
     plans, inputs = [], []
-    codings = [False, True] if rule.moments else [False]
+    codings = [0, 8, 4] if rule.moments else [0]
     for coded, dtype, in_place in itertools.product(codings, DTYPES, [False, True]):
         shape, block_size = next(layouts)
-        x = operands(rule, shape, coded and block_size, dtype)
+        x = operands(rule, shape, coded and block_size, dtype, coded)
         if not in_place and dtype != jnp.float16:
             x = x._replace(param=None)
         if not coded and x.moments:
@@ -90,7 +90,11 @@ def assert_agree(actual, expected):
         if e.dtype == np.uint32:
             assert (a != e).sum() <= e.size // 50
         elif jnp.issubdtype(e.dtype, jnp.integer):
-            assert np.abs(a.astype(int) - e).max() <= 1 and (a != e).mean() < 0.01
+            if a.shape == expected.out.shape:
+                assert np.abs(a.astype(int) - e).max() <= 1
+            else:  # Two codes a byte, in two's complement.
+                assert max((((a >> n) - (e >> n) + 1) % 16).max() for n in (0, 4)) <= 2
+            assert (a != e).mean() < 0.01
         else:
             rtol = max(2e-5, float(jnp.finfo(e.dtype).eps))
             np.testing.assert_allclose(a.astype("f4"), e.astype("f4"), rtol=rtol, atol=2e-6)

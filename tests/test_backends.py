@@ -34,7 +34,8 @@ from cases import (
 from jax import lax
 
 import quantopt
-from quantopt.ops import cpu, dispatch
+from quantopt.ops import codecs, cpu, dispatch, tiles
+from quantopt.ops.blocks import Layout
 
 ISAS = quantopt.backend_info().available_isas
 LEAF = normal((21, 203))
@@ -118,11 +119,14 @@ def assert_one_code_apart(actual, expected, name, leaf, kind):
     assert (codes != their_codes).mean() < 0.02
 
     def value_and_gap(codes, meta):
-        top = kind.top_code(8)
-        value = decode(codes, meta, kind)
-        neighbours = (np.clip(codes.astype(int) + d, -top * kind.signed, top) for d in (-1, 1))
-        gaps = [np.abs(decode(c.astype(codes.dtype), meta, kind) - value) for c in neighbours]
-        return value, np.maximum(*gaps)
+        layout = Layout.read(RAGGED[leaf].shape, codes.shape, meta.shape)
+        top, grid = kind.top_code(layout.bits), codecs.Grid.unpack(tiles.split_meta(meta, layout))
+        codes = tiles.split_codes(codes, layout, kind)
+        below, value, above = (
+            np.asarray(codecs.decode(np.clip(codes + d, -top * kind.signed, top), grid))
+            for d in (-1, 0, 1)
+        )
+        return value, np.maximum(value - below, above - value)
 
     value, gap = value_and_gap(codes, meta)
     their_value, their_gap = value_and_gap(their_codes, their_meta)
@@ -223,7 +227,7 @@ def call_handler(**changes):
     }
     results = {"out": np.ones(256, np.float32), "new_codes": codes, "new_meta": meta}
     attributes = {"rule": "momentum", "isa": "", "bits": 8, "segment": 256, "block": 128}
-    attributes["in_place"] = False
+    attributes |= {"in_place": False, "stochastic": False}
     arguments, results, attributes = (
         {key: changes.get(key, value) for key, value in part.items()}
         for part in (arguments, results, attributes)

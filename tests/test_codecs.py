@@ -16,6 +16,7 @@ import quantopt
 from quantopt.ops import codecs
 from quantopt.ops.blocks import Layout
 from quantopt.ops.codecs import Kind
+from quantopt.ops.quantized import NAMED_CODECS
 
 LENGTHS = st.one_of(st.integers(1, 300), st.sampled_from([512, 768, 1000, 3072, 4097, 50257]))
 SHAPES = st.lists(LENGTHS, min_size=1, max_size=4).map(tuple)
@@ -158,7 +159,7 @@ def test_nan_becomes_zero_and_infinity_the_largest_finite_value(codec):
     x = clean.copy()
     x[0, :3] = np.nan, np.inf, -np.inf
     decoded, expected = round_trip(x, codec), round_trip(clean, codec)
-    largest = np.abs(expected[0, :128]).max()
+    largest = np.abs(expected[0, : NAMED_CODECS[codec].block_size]).max()
     assert decoded[0, :3].tolist() == [0, largest, -largest]
     assert_identical(decoded[:, 3:], expected[:, 3:])
 

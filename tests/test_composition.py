@@ -21,6 +21,7 @@ from cases import (
     scan,
 )
 from flax import nnx
+from flax.training.train_state import TrainState
 
 import quantopt
 
@@ -106,6 +107,19 @@ def test_every_optimizer_takes_traced_hyperparameters(name):
     grads = noise_like(params, steps=8)
     injected = run(optax.inject_hyperparams(build)(*args), params, grads).params
     assert_close(injected, run(build(*args), params, grads).params, 1e-3)
+
+
+def test_lookahead_and_train_state():
+    params = make_params()
+
+    def train(inner):
+        tx = optax.lookahead(inner, 2, 0.5)
+        slow = run(tx, optax.LookaheadParams.init_synced(params), noise_like(params, steps=4))
+        state = TrainState.create(apply_fn=None, params=params, tx=inner)
+        step = jax.jit(lambda state: state.apply_gradients(grads=noise_like(params)))
+        return slow.params.slow, step(step(state)).params
+
+    assert_close(train(quantopt.adamw8bit(1e-2)), train(optax.adamw(1e-2)), 2e-3)
 
 
 def test_nnx():

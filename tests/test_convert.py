@@ -57,6 +57,8 @@ def test_from_optax_through_each_codec_and_back(recipe, request):
         (recipe(quantopt, codec="8bit"), coarse),
         (recipe(quantopt, codec=Blockwise(block_size=None), paged=False), 3 * coarse),
         (twin, 3 * coarse),
+        (recipe(quantopt, codec="4bit"), 0.7),
+        (twin, 0.7),
     ]:
         state = convert_state(state, tx, PARAMS)
         assert jax.tree.structure(state) == jax.tree.structure(tx.init(PARAMS))

@@ -35,15 +35,17 @@ def gpt2(width=768, layers=12):
     return embeddings | {"layers": [layer] * layers, "norm": norm}
 
 
+@pytest.mark.parametrize(("codec", "least", "most"), [("8bit", 1, 1.06), ("4bit", 0.5, 0.6)])
 @each_case(CORE)
-def test_gpt2_state_takes_at_most_1_06_bytes_a_value(case, record_property):
+def test_bytes_a_value_for_gpt2(case, codec, least, most, record_property):
     params = gpt2()
     values = nbytes(params) // 4
     assert values == 124_439_808
-    state = jax.eval_shape(case.make(codec="8bit").init, params)
+    state = jax.eval_shape(case.make(codec=codec).init, params)
     per_value = nbytes(state) / (values * len(case.rule.moments))
     record_property("bytes_per_value", per_value)
-    assert 1 < per_value <= 1.06
+    assert least < per_value <= most
+    assert quantopt.memory_report(state).float32_nbytes == 4 * values * len(case.rule.moments) + 5
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

@@ -57,13 +57,17 @@ def steps_of(rule: rules.Rule) -> Iterator[tuple[Plan, Operands]]:
     kinds, shapes = rule.moments.values(), itertools.cycle(SHAPES)
     own = getattr(rule, "Scalars", None)
     scalars = Spec((len(Common._fields) + len(own._fields if own else ()),), jnp.float32)
-    for coded, dtype, in_place in itertools.product({False, bool(kinds)}, DTYPES, [False, True]):
-        layout = Layout.choose(next(shapes), 128, 8)
+    widths = [0, 8, 4] if kinds else [0]
+    for bits, dtype, in_place in itertools.product(widths, DTYPES, [False, True]):
+        layout = Layout.choose(next(shapes), 64 if bits == 4 else 128, bits or 8)
         values = Spec(layout.shape, dtype)
-        moments = tuple(Spec(layout.shape, k.dtype(8) if coded else jnp.float32) for k in kinds)
-        metas = (Spec(layout.meta_shape, jnp.uint32),) * (len(kinds) * coded)
+        moments = tuple(
+            Spec(layout.codes_shape, k.dtype(bits) if bits else "float32") for k in kinds
+        )
+        metas = (Spec(layout.meta_shape, jnp.uint32),) * (len(kinds) if bits else 0)
         arrays: Any = scalars, Spec((), jnp.uint32), values, values if in_place else None
-        yield Plan(rule, in_place), Operands._make([*arrays, moments, metas])
+        rounds = in_place and dtype != jnp.float32 and bits != 4
+        yield Plan(rule, in_place, stochastic=rounds), Operands._make([*arrays, moments, metas])
 
 
 def check_kernels(card: Card, rule: rules.Rule) -> str:

@@ -49,6 +49,8 @@ class Layout:
         while axis > 0 and math.prod(shape[axis:]) < MIN_ROW:
             axis -= 1
         row = math.prod(shape[axis:])
+        if row == 1:  # Nothing to pair it with, and its codes would look like 8-bit ones.
+            bits = 8
         shortest = max(MIN_ROW, block_size // 2)
         # Rows are often split 2, 4 or 8 ways over devices: give each part blocks of its own.
         parts = next((n for n in (8, 4, 2) if shape[axis] % n == 0 and row >= n * shortest), 1)

@@ -23,8 +23,8 @@ _MANTISSA = 23
 _STEP_SHIFT = 4  # Metadata holds step / 16, in 24 bits.
 _MAX_STEP = 0xFFFFFF << _STEP_SHIFT
 _MAX_KNEE = 250
-_GOLDEN = np.uint32(0x9E3779B9)
-_WEYL = np.uint32(0xC13FA9A9)
+GOLDEN = np.uint32(0x9E3779B9)
+WEYL = np.uint32(0xC13FA9A9)
 
 
 class Kind(enum.Enum):
@@ -98,9 +98,9 @@ def dither(kind: Kind, block: jax.Array, position: jax.Array, count: jax.Array) 
     """
     if kind is Kind.MAXIMUM:
         return jnp.float32(0.5)
-    salt = _GOLDEN if kind.signed else np.uint32(0x6A09E667)
-    index = ((block * _GOLDEN) >> np.uint32(28)) * np.uint32(16) + position
-    top = ((index * _WEYL + count * salt) >> np.uint32(16)).astype(jnp.int32)
+    salt = GOLDEN if kind.signed else np.uint32(0x6A09E667)
+    index = ((block * GOLDEN) >> np.uint32(28)) * np.uint32(16) + position
+    top = ((index * WEYL + count * salt) >> np.uint32(16)).astype(jnp.int32)
     return (top.astype(jnp.float32) + 0.5) * 2.0**-16
 
 
@@ -149,10 +149,11 @@ def _choose_knee(
     if kind is Kind.VALUE:
         return jnp.minimum((mean + high + 1) >> 1, mean + 3)
     if kind is Kind.SIGN:
-        return mean - 2
+        return mean - (2 if bits == 8 else 1)
     if kind is Kind.RATIO:
-        return jnp.minimum(high - 1, 126)
-    return jnp.maximum(low, mean - 16) + 1
+        return jnp.minimum(high - 1, 126) if bits == 8 else jnp.minimum(high, 128)
+    # With few codes, a block's quietest values are given up. That only shortens their steps.
+    return jnp.maximum(low, mean - 16) + 1 if bits == 8 else jnp.maximum(low, mean - 3) - 1
 
 
 def _choose_grid(

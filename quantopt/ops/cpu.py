@@ -86,6 +86,7 @@ def step(plan: Plan, x: Operands, isa: str = "") -> Results:
         segment=np.int64(layout.segment if layout else 0),
         block=np.int64(layout.block if layout else 0),
         in_place=plan.in_place,
+        stochastic=plan.stochastic,
     )
     if as_sign:
         result = jnp.where(result == _NAN_SIGN, np.float32("nan"), result.astype(jnp.float32))

@@ -19,7 +19,9 @@ from jax import lax
 
 from quantopt.ops import xla
 from quantopt.ops.blocks import MAX_BLOCK, Layout, ceil_div
+from quantopt.ops.codecs import Kind
 from quantopt.ops.step import Blocks, Operands, Plan, Results, block_step
+from quantopt.ops.tiles import from_nibbles
 
 INTERPRET_VARIABLE = "QUANTOPT_PALLAS_INTERPRET"
 MIN_CAPABILITY = (8, 0)
@@ -80,11 +82,11 @@ def step(plan: Plan, x: Operands, interpret: bool = False) -> Results:
     def view(array: jax.Array) -> jax.Array:
         return array.reshape(layout.segments, -1)
 
-    views = Operands(
-        x.scalars,
-        x.step_count.reshape(1),
-        *jax.tree.map(view, (x.grad, x.param, x.moments)),
-        tuple(meta.reshape(blocks) for meta in x.metas),
+    views = jax.tree.map(view, x._replace(scalars=None, step_count=None, metas=()))  # type: ignore[arg-type]
+    views = views._replace(
+        scalars=x.scalars,
+        step_count=x.step_count.reshape(1),
+        metas=tuple(meta.reshape(blocks) for meta in x.metas),
     )
     results = pl.pallas_call(
         functools.partial(_kernel, plan, layout, tile, jax.tree.structure(views), interpret),
@@ -111,11 +113,21 @@ def _kernel(
     rows, per_segment = np.int32(tile[0]), np.int32(layout.blocks_per_segment)
     number = pl.program_id(0) * rows + lax.broadcasted_iota(jnp.int32, (tile[0], 1), 0)
     position = lax.broadcasted_iota(jnp.int32, (1, tile[1]), 1)
-    column = lax.rem(number, per_segment) * np.int32(layout.block) + position
+    start = lax.rem(number, per_segment) * np.int32(layout.block)
+    segment = lax.div(number, per_segment)
     exists = number < layout.segments * layout.blocks_per_segment
+    column = start + position
+    if layout.bits == 4:
+        # Each half of a block takes a half of the tile, so a byte's codes lie a fixed way apart.
+        middle = np.int32(tile[1] // 2)
+        upper, pair = lax.div(position, middle), lax.rem(position, middle)
+        half = (jnp.minimum(layout.segment - start, layout.block) + 1) >> 1
+        if layout.segment % tile[1]:
+            position = upper * half + pair
+            column = jnp.where(pair < half, start + position, np.int32(layout.segment))
     # A block narrower than the tile is a whole segment, so this also masks the tile's padding.
     valid = exists & (column < layout.segment)
-    values = (jnp.broadcast_to(lax.div(number, per_segment), tile), column)
+    values = (jnp.broadcast_to(segment, tile), column)
 
     def load(ref: Any, at: Any = values, mask: jax.Array = valid) -> jax.Array:
         return triton.load(ref.at[at], mask=mask, other=jnp.zeros((), ref.dtype))
@@ -123,24 +135,37 @@ def _kernel(
     def store(ref: Any, value: jax.Array, at: Any = values, mask: jax.Array = valid) -> None:
         triton.store(ref.at[at], value.astype(ref.dtype), mask=mask)
 
-    moments = tuple(load(ref) for ref in old.moments)
+    def load_moment(ref: Any, kind: Kind) -> jax.Array:
+        if layout.bits == 8:
+            return load(ref).astype(jnp.int32) if old.metas else load(ref)
+        pairs = load(ref, (values[0], (start >> 1) + pair)).astype(jnp.int32)
+        return from_nibbles(pairs >> (upper * 4), kind)
+
+    def store_moment(ref: Any, moment: jax.Array) -> None:
+        if layout.bits == 8:
+            return store(ref, moment)
+        pairs = ((moment & 15) << (upper * 4)).reshape(tile[0], 2, -1).sum(1, dtype=jnp.int32)
+        place = lax.broadcasted_iota(jnp.int32, (1, tile[1] // 2), 1)
+        at = (jnp.broadcast_to(segment, pairs.shape), (start >> 1) + place)
+        return store(ref, pairs, at, exists & (place < half))
+
     x = Operands(
         old.scalars,
         old.step_count[0],
         load(old.grad),
         None if old.param is None else load(old.param),
-        tuple(m.astype(jnp.int32) for m in moments) if old.metas else moments,
+        tuple(map(load_moment, old.moments, plan.rule.moments.values())),
         tuple(load(ref, number, exists) for ref in old.metas),
     )
     blocks = Blocks(layout.bits, number.astype(jnp.uint32), position.astype(jnp.uint32), valid)
     scalars = [old.scalars[i] for i in range(old.scalars.shape[0])]
-    result = block_step(plan, scalars, x, blocks if old.metas else None)
+    result = block_step(plan, scalars, x, blocks)
 
     if not interpret:
         # Threads of several warps may read a word that one of them overwrites in place.
         triton.debug_barrier()
     store(new.out, result.out)
     for ref, moment in zip(new.moments, result.moments, strict=True):
-        store(ref, moment)
+        store_moment(ref, moment)
     for ref, meta in zip(new.metas, result.metas, strict=True):
         store(ref, meta, number, exists)

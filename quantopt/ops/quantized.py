@@ -25,7 +25,7 @@ class Blockwise:
     """Stores values as small codes, with four bytes of metadata for each block of them.
 
     Attributes:
-        bits: Width of a code.
+        bits: Width of a code, 8 or 4. ``codec="4bit"`` is ``Blockwise(4, 64)``.
         block_size: The most values in a block, a power of two from 16 to 4096. Smaller blocks are
             more accurate and take more metadata. ``None`` keeps one scale for a whole leaf, which
             takes two passes, so only the XLA back end serves it.
@@ -37,8 +37,14 @@ class Blockwise:
     min_size: int = 4096
 
     def __post_init__(self) -> None:
-        if not _is_int(self.bits) or self.bits != 8:
-            raise ValueError(f"bits must be 8, got {self.bits!r}. For floats use codec='float32'.")
+        if not _is_int(self.bits) or self.bits not in (4, 8):
+            raise ValueError(
+                f"bits must be 4 or 8, got {self.bits!r}. For floats use codec='float32'."
+            )
+        if self.bits == 4 and self.block_size is None:
+            raise ValueError(
+                "bits=4 is too few for block_size=None. Give a block size, such as 64."
+            )
         size = self.block_size
         if size is not None and not (
             _is_int(size) and MIN_BLOCK <= size <= MAX_BLOCK and size & (size - 1) == 0
@@ -53,7 +59,7 @@ class Blockwise:
             object.__setattr__(self, name, None if value is None else int(value))
 
 
-NAMED_CODECS = {"8bit": Blockwise()}
+NAMED_CODECS = {"8bit": Blockwise(), "4bit": Blockwise(4, 64)}
 
 
 @jax.tree_util.register_dataclass

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from quantopt.ops import codecs
-from quantopt.ops.blocks import Layout
+from quantopt.ops import codecs, stochastic
+from quantopt.ops.blocks import MAX_BLOCK, Layout
 from quantopt.ops.rules import Rule
 
 Arrays = tuple[jax.Array, ...]
@@ -24,11 +25,13 @@ class Plan:
         rule: The recurrence.
         in_place: Return the new parameter, not the float32 direction.
         one_block: The leaf has a single grid, which takes two passes over it.
+        stochastic: In place, round a 16-bit parameter without bias.
     """
 
     rule: Rule
     in_place: bool = False
     one_block: bool = False
+    stochastic: bool = False
 
 
 class Common(NamedTuple):
@@ -95,7 +98,7 @@ class Results(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """Where coded values lie in their leaf.
+    """Where values lie in their leaf.
 
     Attributes:
         bits: Width of a code.
@@ -133,7 +136,7 @@ def block_step(plan: Plan, scalars: Sequence[Any], x: Operands, blocks: Blocks |
         g += common.l2 * x.param.astype(jnp.float32)
 
     grids = [codecs.Grid.unpack(meta) for meta in x.metas]
-    if blocks is None:
+    if not x.metas:
         old = tuple(m.astype(jnp.float32) for m in x.moments)
     else:
         old = rule.from_coded(tuple(map(codecs.decode, x.moments, grids)))
@@ -141,8 +144,14 @@ def block_step(plan: Plan, scalars: Sequence[Any], x: Operands, blocks: Blocks |
 
     if plan.in_place:
         assert x.param is not None
-        out = (x.param.astype(jnp.float32) + to_update(common, out, x.param)).astype(x.param.dtype)
-    if blocks is None:
+        out = x.param.astype(jnp.float32) + to_update(common, out, x.param)
+        if plan.stochastic:
+            index = (
+                None if blocks is None else blocks.number * np.uint32(MAX_BLOCK) + blocks.position
+            )
+            out = stochastic.round_to(out, x.param.dtype, x.step_count, index)
+        out = out.astype(x.param.dtype)
+    if blocks is None or not x.metas:
         return Results(
             out, tuple(m.astype(o.dtype) for m, o in zip(new, x.moments, strict=True)), ()
         )

@@ -15,6 +15,7 @@ from jax import lax
 from quantopt.ops import tiles
 from quantopt.ops.blocks import Layout, ceil_div
 from quantopt.ops.step import Blocks, Operands, Plan, Results, block_step
+from quantopt.ops.stochastic import flat_index
 
 CHUNK_VALUES = 1 << 20
 """The most coded values that are stepped at once, which bounds the temporaries."""
@@ -34,9 +35,7 @@ def step(plan: Plan, x: Operands) -> Results:
 def _step_one_block(plan: Plan, x: Operands) -> Results:
     """Reshapes nothing, so that the partitioner can split it like any reduction."""
     shape = x.grad.shape
-    position = jnp.zeros((), jnp.uint32)
-    for axis, length in enumerate(shape):
-        position = position * np.uint32(length) + lax.broadcasted_iota(jnp.uint32, shape, axis)
+    position = flat_index(shape)
     blocks = Blocks(8, jnp.zeros((), jnp.uint32), position, axis=tuple(range(len(shape))))
     codes = tuple(m.astype(jnp.int32) for m in x.moments)
     new = block_step(plan, list(x.scalars), x._replace(moments=codes), blocks)

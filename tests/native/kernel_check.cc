@@ -59,9 +59,10 @@ uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Ty
              bool in_place, bool corrupt) {
   const int64_t segments = 3 + 3000 / segment, size = segments * segment;
   const int64_t blocks = segments * ((segment + block - 1) / block);
+  const int64_t stored = bits == 4 ? segments * ((segment + 1) / 2) : size;
   const bool signs = !std::strcmp(rule.name, "lion");
   Buffer grad(type, size), param(type, size), out(signs ? Type::kSign : Type::kFloat32, size);
-  std::vector<Buffer> moments(rule.moments, Buffer(bits ? Type::kSign : type, size));
+  std::vector<Buffer> moments(rule.moments, Buffer(bits ? Type::kSign : type, stored));
   std::vector<Buffer> metas(rule.moments, Buffer(Type::kFloat32, blocks));
   const float scalars[] = {0.5, 0.01, 0.1, 0.01, 0.9, 0.1, 0.99, 0.01, 2, 0.1, 3, 0, 1e-8, 0, 1};
 
@@ -74,6 +75,7 @@ uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Ty
   const Kernel kernel = bits ? rule.codes : rule.floats;
   for (; job.count < 3; ++job.count) {
     grad.Fill(300);
+    job.stochastic = job.count == 1;
     std::thread other(kernel, job, blocks / 2, blocks);
     kernel(job, 0, blocks / 2);
     other.join();
@@ -88,7 +90,7 @@ uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Ty
 int main() {
   const int64_t layouts[][2] = {{1, 1}, {65, 65}, {96, 96}, {256, 128}, {301, 16}, {5000, 4096}};
   for (const RuleEntry* rule = QUANTOPT_TABLE; rule->name; ++rule) {
-    for (int bits = 0; bits <= (rule->moments ? 8 : 0); bits += 8) {
+    for (int bits = 0; bits <= (rule->moments ? 8 : 0); bits += 4) {
       for (auto [segment, block] : layouts) {
         for (Type type : {Type::kFloat32, Type::kBfloat16, Type::kFloat16}) {
           for (bool in_place : {false, true}) {

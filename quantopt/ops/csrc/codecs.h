@@ -85,9 +85,9 @@ struct Statistics {
 template <Kind kKind>
 QUANTOPT_INLINE I32 ChooseKnee(int bits, I32 low, I32 mean, I32 high) {
   if (kKind == Kind::kValue) return Min((mean + high + 1) >> 1, mean + 3);
-  if (kKind == Kind::kSign) return mean - 2;
-  if (kKind == Kind::kRatio) return Min(high - 1, Splat(126));
-  return Max(low, mean - 16) + 1;
+  if (kKind == Kind::kSign) return mean - (bits == 8 ? 2 : 1);
+  if (kKind == Kind::kRatio) return bits == 8 ? Min(high - 1, Splat(126)) : Min(high, Splat(128));
+  return bits == 8 ? Max(low, mean - 16) + 1 : Max(low, mean - 3) - 1;
 }
 
 QUANTOPT_INLINE I32 Clip(I32 x, int32_t low, int32_t high) {

@@ -29,7 +29,7 @@ constexpr int64_t kTaskValues = 1 << 17;
 struct Options {
   std::string_view rule, isa;
   int64_t bits, segment, block;
-  bool in_place;
+  bool in_place, stochastic;
 };
 
 // What went wrong, if anything did.
@@ -125,7 +125,7 @@ Problem Prepare(const Options& options, const std::vector<ffi::AnyBuffer>& in,
            std::string(options.isa) + "' on this machine";
   }
   const bool coded = options.bits != 0;
-  if (coded && (options.bits != 8 || rule->moments == 0)) {
+  if (coded && ((options.bits != 8 && options.bits != 4) || rule->moments == 0)) {
     return "bits is " + std::to_string(options.bits) + ", which this rule cannot store";
   }
   const size_t state = rule->moments * (coded ? 2 : 1);
@@ -145,6 +145,7 @@ Problem Prepare(const Options& options, const std::vector<ffi::AnyBuffer>& in,
   const int64_t segment = coded ? options.segment : std::max<int64_t>(size, 1);
   const int64_t block = coded ? options.block : kFloatBlock;
   if (block < 1 || block > kMaxBlock) return "block must be from 1 to " + std::to_string(kMaxBlock);
+  if (options.bits == 4 && block % 2 && block < segment) return "a full block must have even size";
   if (segment < 1 || size % segment) return "segment must divide the gradient's size";
   work.blocks = size ? size / segment * CeilDiv(segment, block) : 0;
 
@@ -153,6 +154,7 @@ Problem Prepare(const Options& options, const std::vector<ffi::AnyBuffer>& in,
     job.scalars = static_cast<const float*>(in[0].untyped_data()) + i * scalars;
     job.count = static_cast<const uint32_t*>(in[1].untyped_data())[i];
     job.in_place = options.in_place;
+    job.stochastic = options.stochastic;
     job.bits = int(options.bits);
     job.segment = segment;
     job.block = block;
@@ -169,9 +171,10 @@ Problem Prepare(const Options& options, const std::vector<ffi::AnyBuffer>& in,
     binder.Bind("the direction", nullptr, &out[0], holds, size,
                 [](Job& job) -> Array& { return job.direction; });
   }
+  const int64_t stored = options.bits == 4 && size ? size / segment * CeilDiv(segment, 2) : size;
   const ffi::AnyBuffer* old = in.data() + 3 + has_param;
   for (int k = 0, n = rule->moments; k < n; ++k) {
-    binder.Bind("a moment", &old[k], &out[1 + k], coded ? Holds::kCodes : Holds::kFloats, size,
+    binder.Bind("a moment", &old[k], &out[1 + k], coded ? Holds::kCodes : Holds::kFloats, stored,
                 [k](Job& job) -> Array& { return job.moments[k]; });
     if (!coded) continue;
     binder.Bind("metadata", &old[n + k], &out[1 + n + k], Holds::kWords, work.blocks,
@@ -197,7 +200,7 @@ ffi::Future Finished(const Problem& problem) {
 
 ffi::Future Step(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
                  std::string_view rule, std::string_view isa, int64_t bits, int64_t segment,
-                 int64_t block, bool in_place) {
+                 int64_t block, bool in_place, bool stochastic) {
   std::vector<ffi::AnyBuffer> in, out;
   for (size_t i = 0; i < args.size(); ++i) {
     auto buffer = args.get<ffi::AnyBuffer>(i);
@@ -210,7 +213,8 @@ ffi::Future Step(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRe
     out.push_back(**buffer);
   }
   auto work = std::make_shared<Work>();
-  Problem problem = Prepare({rule, isa, bits, segment, block, in_place}, in, out, *work);
+  Problem problem =
+      Prepare({rule, isa, bits, segment, block, in_place, stochastic}, in, out, *work);
   if (problem) return Finished(problem);
 
   const int64_t threads = std::min(pool.num_threads(), work->tasks());
@@ -245,7 +249,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(QuantoptStep, quantopt::Step,
                                   .Attr<int64_t>("bits")
                                   .Attr<int64_t>("segment")
                                   .Attr<int64_t>("block")
-                                  .Attr<bool>("in_place"));
+                                  .Attr<bool>("in_place")
+                                  .Attr<bool>("stochastic"));
 
 // The names of the instruction sets that run here, best first, with spaces between them.
 extern "C" const char* QuantoptIsas() {

@@ -36,6 +36,7 @@ struct Job {
   Array direction;  // Unused in place.
   Array moments[kMaxMoments];
   Array metas[kMaxMoments];
+  bool stochastic;  // Round a 16-bit output without bias.
 };
 
 // Steps blocks [first, last) of a job.

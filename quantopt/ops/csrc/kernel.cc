@@ -6,6 +6,7 @@
 #include "floats.h"
 #include "job.h"
 #include "rules.h"
+#include "stochastic.h"
 #include "tiles.h"
 
 namespace quantopt {
@@ -80,6 +81,11 @@ void StepTile(const Job& job, const Tile& tile, Streams s, Scratch* scratch) {
   const Array& output = job.in_place ? job.param : job.direction;
   s.out = Target(output, tile.start, out);
   StepValues<R, kCoded>(job, s, count);
+  if (job.stochastic && output.type == Type::kBfloat16) {
+    RoundStochastically<Type::kBfloat16>(s.out, tile.start, count, job.count);
+  } else if (job.stochastic && output.type == Type::kFloat16) {
+    RoundStochastically<Type::kFloat16>(s.out, tile.start, count, job.count);
+  }
   Commit(output, tile.start, count, s.out);
 }
 

@@ -29,6 +29,9 @@ typedef float F32 __attribute__((vector_size(4 * kLanes)));
 typedef int32_t I32 __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t U32 __attribute__((vector_size(4 * kLanes)));
 
+constexpr int kBytes = kLanes == 4 ? 16 : 32;
+typedef uint8_t Bytes __attribute__((vector_size(kBytes)));
+
 template <class V>
 QUANTOPT_INLINE V Load(const void* from) {
   V v;

@@ -15,14 +15,17 @@ constexpr int kScratchValues = kMaxBlock + 2 * kLanes;  // Blocks may run over b
 
 struct Tile {
   int64_t first_block;
-  int64_t start;  // Of its values in the leaf.
+  int64_t start;         // Of its values in the leaf.
+  int64_t packed_start;  // Of its bytes, where two codes share one.
   int blocks = 0;
+  int packed_size = 0;
   int offsets[kTileBlocks + 1] = {};  // Where each block starts in the tile, and the last ends.
 
   Tile(const Job& job, int64_t first) : first_block(first) {
     int64_t per_segment = (job.segment + job.block - 1) / job.block;
     column_ = first % per_segment * job.block;
     start = first / per_segment * job.segment + column_;
+    packed_start = first / per_segment * ((job.segment + 1) / 2) + column_ / 2;
   }
 
   int size() const { return offsets[blocks]; }
@@ -32,11 +35,14 @@ struct Tile {
   QUANTOPT_INLINE bool Advance(const Job& job, int64_t last) {
     first_block += blocks;
     start += size();
+    packed_start += packed_size;
+    packed_size = 0;
     int most = int(Min<int64_t>(last - first_block, kTileBlocks)), end = 0;
     for (blocks = 0; blocks < most; offsets[++blocks] = end) {
       int next = int(Min(job.block, job.segment - column_));
       if (blocks > 0 && end + next > kTileValues) break;
       end += next;
+      packed_size += (next + 1) / 2;
       column_ = column_ + next == job.segment ? 0 : column_ + next;
     }
     return blocks > 0;
@@ -74,7 +80,7 @@ class CodedMoment {
       : job_(job),
         codes_(job.moments[index]),
         metas_(job.metas[index]),
-        direct_(job.segment % kLanes == 0 && job.block % kLanes == 0) {
+        direct_(job.bits == 8 && job.segment % kLanes == 0 && job.block % kLanes == 0) {
     for (int i = 0; i < kDitherShifts + job.block; i += kLanes) {
       Store(dither_ + i, Dither<kKind>(i, job.count));
     }
@@ -82,9 +88,15 @@ class CodedMoment {
 
   void DecodeTile(const Tile& tile, float* values, Prefetcher ahead) {
     __builtin_memcpy(meta_, metas_.in + 4 * tile.first_block, 4 * tile.blocks);
-    const uint8_t* codes = reinterpret_cast<const uint8_t*>(codes_.in) + tile.start;
-    Prefetcher own(codes_.in, 1, tile.start);
-    if (!direct_) codes = static_cast<uint8_t*>(__builtin_memcpy(bytes_, codes, tile.size()));
+    const int64_t at = job_.bits == 8 ? tile.start : tile.packed_start;
+    const uint8_t* stored = reinterpret_cast<const uint8_t*>(codes_.in) + at;
+    const uint8_t* codes = direct_ ? stored : bytes_;
+    Prefetcher own(codes_.in, 1, at);
+    if (job_.bits == 4) {
+      Unpack(tile, stored);
+    } else if (!direct_) {
+      __builtin_memcpy(bytes_, stored, tile.size());
+    }
     for (int b = 0; b < tile.blocks; ++b) {
       int i = tile.offsets[b], end = tile.offsets[b + 1];
       ahead.Fetch(i, end);
@@ -108,7 +120,8 @@ class CodedMoment {
     }
     __builtin_memcpy(metas_.out + 4 * tile.first_block, meta_, 4 * tile.blocks);
 
-    uint8_t* stored = reinterpret_cast<uint8_t*>(codes_.out) + tile.start;
+    const int64_t at = job_.bits == 8 ? tile.start : tile.packed_start;
+    uint8_t* stored = reinterpret_cast<uint8_t*>(codes_.out) + at;
     uint8_t* codes = direct_ ? stored : bytes_;
     I32 top = Splat(TopCode(kKind, job_.bits));
     for (int b = 0; b < tile.blocks; ++b) {
@@ -127,11 +140,45 @@ class CodedMoment {
       }
       for (; i < length; i += kLanes) StoreBytes<IsSigned(kKind)>(codes + start + i, code(i));
     }
-    if (!direct_) __builtin_memcpy(stored, bytes_, tile.size());
+    if (job_.bits == 4) {
+      Pack(tile, stored);
+    } else if (!direct_) {
+      __builtin_memcpy(stored, bytes_, tile.size());
+    }
   }
 
  private:
   using Stats = Statistics<kKind>;
+
+  // A byte pairs a 4-bit code with the one half its block further on. Both directions run over
+  // the end of each half, into room that is written afterwards.
+  void Unpack(const Tile& tile, const uint8_t* stored) {
+    __builtin_memcpy(packed_, stored, tile.packed_size);
+    const uint8_t* from = packed_;
+    auto widen = [](Bytes nibbles) { return IsSigned(kKind) ? (nibbles ^ 8) - 8 : nibbles; };
+    for (int b = 0; b < tile.blocks; ++b) {
+      const int half = (tile.length(b) + 1) / 2;
+      uint8_t* to = bytes_ + tile.offsets[b];
+      for (int i = 0; i < half; i += kBytes) Store(to + i, widen(Load<Bytes>(from + i) & 15));
+      for (int i = 0; i < half; i += kBytes)
+        Store(to + half + i, widen(Load<Bytes>(from + i) >> 4));
+      from += half;
+    }
+  }
+
+  void Pack(const Tile& tile, uint8_t* stored) {
+    uint8_t* to = packed_;
+    for (int b = 0; b < tile.blocks; ++b) {
+      const int half = (tile.length(b) + 1) / 2;
+      const uint8_t* from = bytes_ + tile.offsets[b];
+      for (int i = 0; i < half; i += kBytes) {
+        Store(to + i, (Load<Bytes>(from + i) & 15) | Load<Bytes>(from + half + i) << 4);
+      }
+      to += half;
+      if (tile.length(b) % 2) to[-1] &= 15;
+    }
+    __builtin_memcpy(stored, packed_, tile.packed_size);
+  }
 
   static QUANTOPT_INLINE Stats Measure(const float* values, int length) {
     Stats stats;
@@ -199,7 +246,8 @@ class CodedMoment {
   const bool direct_;
   alignas(64) uint32_t meta_[kTileBlocks] = {};
   alignas(64) float dither_[kDitherShifts + kScratchValues];
-  alignas(64) uint8_t bytes_[kScratchValues];
+  alignas(64) uint8_t bytes_[kScratchValues + kBytes];
+  alignas(64) uint8_t packed_[kScratchValues / 2 + kBytes];
 };
 
 }  // namespace

@@ -1,0 +1,73 @@
+"""Keeps low-precision parameters moving when their steps are below their spacing."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from quantopt.ops import stochastic
+from quantopt.trees import Flat
+
+
+class RoundingState(NamedTuple):
+    """State of :func:`round_stochastically`: the steps made, which seed its draws."""
+
+    steps: jax.Array
+
+
+def _init(params: optax.Params) -> RoundingState:
+    return RoundingState(jnp.zeros((), jnp.int32))
+
+
+def advance(state: RoundingState) -> RoundingState:
+    """Returns the state after one more step."""
+    return RoundingState(optax.safe_increment(state.steps))
+
+
+def _update(
+    updates: optax.Updates, state: RoundingState, params: optax.Params | None = None, **extra: Any
+) -> tuple[optax.Updates, RoundingState]:
+    if params is None:
+        raise ValueError(
+            "round_stochastically needs the parameters, but params is None. Call "
+            "update(grads, state, params)."
+        )
+
+    def rounded(update: Any, param: Any) -> Any:
+        if update is None or getattr(param, "dtype", None) not in stochastic.HALF_TYPES:
+            return update
+        old = param.astype(jnp.float32)
+        exact = old + update.astype(jnp.float32)
+        new = stochastic.round_to(exact, param.dtype, state.steps.astype(jnp.uint32))
+        return jnp.where(jnp.isfinite(old), (new - old).astype(update.dtype), update)
+
+    flat = Flat.of(updates)
+    fix = "Pass updates with the structure of the parameters."
+    leaves = flat.match(params, "the updates", "params", fix).leaves
+    return flat.rebuild(list(map(rounded, flat.leaves, leaves))), advance(state)
+
+
+def is_rounding(tx: optax.GradientTransformation) -> bool:
+    """Whether ``tx`` is what :func:`round_stochastically` returns."""
+    return tx.update is _update
+
+
+def round_stochastically() -> optax.GradientTransformationExtraArgs:
+    """At the end of a chain, makes bfloat16 and float16 parameters round without bias.
+
+    Rounding to nearest loses every step below half a parameter's spacing. This changes each update
+    so that ``optax.apply_updates`` lands on one of the two nearest values, with the right mean.
+    After a quantopt optimizer in a :func:`chain`, :func:`apply_gradients` does it in its one pass.
+    It needs no key, and leaves wider parameters alone.
+
+    Examples:
+        >>> tx = quantopt.chain(quantopt.lion8bit(1e-3), quantopt.round_stochastically())
+        >>> params = jnp.ones(8192, jnp.bfloat16)
+        >>> params, _ = quantopt.apply_gradients(tx, params, tx.init(params), params)
+        >>> round(float(params.mean(dtype=jnp.float32)), 3)
+        0.999
+    """
+    return optax.GradientTransformationExtraArgs(_init, _update)
