@@ -1,6 +1,7 @@
 """The stored format: how leaves are cut into blocks, and what codes mean."""
 
 import dataclasses
+import itertools
 import math
 
 import jax
@@ -202,3 +203,13 @@ def test_dither_is_uniform_over_time_at_each_position(kind):
     offsets = np.sort(jax.jit(codecs.dither, static_argnums=0)(kind, block, position, count))
     assert 0 < offsets.min() < offsets.max() < 1
     assert np.abs(offsets - (np.arange(1000) + 0.5) / 1000).max() < 0.01
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_every_small_layout_is_read_back_from_its_shapes(bits):
+    shapes = itertools.product([1, 2, 5, 7, 8, 64], [1, 2, 3, 7, 32], [1, 3, 5, 16, 63, 130])
+    for shape, block_size in itertools.product(shapes, [16, 32, 64, 128]):
+        layout = Layout.choose(shape, block_size, bits)
+        stored = layout.codes_shape, layout.meta_shape
+        assert Layout.read(shape, *stored) == layout and layout.describes(*stored)
+        assert layout.block <= block_size

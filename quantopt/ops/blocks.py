@@ -54,7 +54,9 @@ class Layout:
         shortest = max(MIN_ROW, block_size // 2)
         # Rows are often split 2, 4 or 8 ways over devices: give each part blocks of its own.
         parts = next((n for n in (8, 4, 2) if shape[axis] % n == 0 and row >= n * shortest), 1)
-        return cls(shape, axis, parts * ceil_div(row // parts, block_size), bits)
+        meta_shape = cls(shape, axis, parts * ceil_div(row // parts, block_size), bits).meta_shape
+        # If there is one block for each entry of `axis`, a reader sees rows start further in.
+        return dataclasses.replace(cls.read(shape, shape, meta_shape), bits=bits)
 
     @classmethod
     def read(cls, shape: Shape, codes_shape: Shape, meta_shape: Shape) -> Layout:
