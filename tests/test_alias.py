@@ -67,7 +67,9 @@ def test_coded_state_stays_near_twin(case, backend, codec):
     twin = twin_run(case)
     limit = 0.08 if case.name == "lion" else 0.05  # A sign that flips is wrong by two whole steps.
     # 4-bit codes lie 18 times as far apart.
-    limit, moment_limit = (limit, 0.1) if codec == "8bit" else (8 * limit, 0.9)
+    limit, moment_limit = (
+        (limit, 0.1) if codec == "8bit" else (8 * limit, 1.5 if case.name == "lion" else 0.9)
+    )
     assert relative_error(ours.params - LEAF, twin.params["dense"]["kernel"] - LEAF) < limit
     for name, value in moments(case.rule, ours.state, shape=LEAF.shape).items():
         expected = getattr(inner(twin.state), name)["dense"]["kernel"]

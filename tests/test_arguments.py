@@ -24,7 +24,7 @@ GRADS = [
 # Values under which every other argument can act, and a different value for each argument.
 BASE = {"learning_rate": 0.1, "lr": 0.1, "momentum": 0.9, "decay": 0.9, "weight_decay": 0.1}
 BASE |= {"schedule": "warmup_linear", "warmup": 2, "t_total": 20, "l2": 0.1, "d_model": 4}
-BASE |= {"eps": 0.01}
+BASE |= {"eps": 0.01, "betas": (0.9, 0.95)}
 OTHER = {"learning_rate": 0.2, "lr": 0.2, "momentum": 0.5, "decay": 0.5, "weight_decay": 0.3}
 OTHER |= {"schedule": "warmup_cosine", "warmup": 0, "t_total": 10, "l2": 0.3, "d_model": 9}
 OTHER |= {"b1": 0.5, "b2": 0.5, "betas": (0.5, 0.6), "eps": 0.1, "e": 0.1, "eps_root": 0.1}

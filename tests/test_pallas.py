@@ -172,7 +172,7 @@ def test_xla_in_chunks_agrees_with_xla_at_once(shape, in_place, monkeypatch):
     monkeypatch.setattr(xla, "CHUNK_VALUES", 500)
     chunked = together(xla.step, [plan]).lower([x])
     assert "while" in chunked.as_text() and "while" not in whole.as_text()
-    assert_agree(chunked.compile(QUICK)([x]), whole.compile(QUICK)([x]))
+    assert_agree(*chunked.compile(QUICK)([x]), *whole.compile(QUICK)([x]))
 
 
 def test_xla_temporaries_stay_small():

@@ -149,7 +149,7 @@ def _choose_knee(
     if kind is Kind.VALUE:
         return jnp.minimum((mean + high + 1) >> 1, mean + 3)
     if kind is Kind.SIGN:
-        return mean - (2 if bits == 8 else 1)
+        return mean - 2 if bits == 8 else jnp.minimum(high + 1, mean + 4)
     if kind is Kind.RATIO:
         return jnp.minimum(high - 1, 126) if bits == 8 else jnp.minimum(high, 128)
     # With few codes, a block's quietest values are given up. That only shortens their steps.
@@ -177,7 +177,8 @@ def _choose_grid(
     peak = jnp.maximum(largest, 1 << _MANTISSA) | 0xFFF
     per_code = np.float32(1 / kind.top_code(bits))
     step = _height(peak, knee) * per_code
-    if kind not in (Kind.VALUE, Kind.RATIO):
+    # A signed grid ends at its block's peak, so that rounding noise can never feed on itself.
+    if not kind.signed:
         # Moving a grid rounds every value anew, and a slow average remembers each rounding.
         # So its step is rounded up to 3 bits, and a grid that still fits well is kept.
         step = from_bits((to_bits(step) + 0xFFFFF) & ~0xFFFFF)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import importlib.metadata
 import importlib.resources
 import os
 from typing import NamedTuple
@@ -29,7 +31,13 @@ class Library(NamedTuple):
 
 
 def _library_path() -> str:
-    return str(importlib.resources.files("quantopt.ops") / _LIBRARY)
+    path = str(importlib.resources.files("quantopt.ops") / _LIBRARY)
+    if not os.path.exists(path):
+        # Python started in a checkout imports the source there, whose build is the installed one.
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            installed = importlib.metadata.distribution("quantopt")
+            return str(installed.locate_file(f"quantopt/ops/{_LIBRARY}"))
+    return path
 
 
 @functools.cache

@@ -85,7 +85,7 @@ struct Statistics {
 template <Kind kKind>
 QUANTOPT_INLINE I32 ChooseKnee(int bits, I32 low, I32 mean, I32 high) {
   if (kKind == Kind::kValue) return Min((mean + high + 1) >> 1, mean + 3);
-  if (kKind == Kind::kSign) return mean - (bits == 8 ? 2 : 1);
+  if (kKind == Kind::kSign) return bits == 8 ? mean - 2 : Min(high + 1, mean + 4);
   if (kKind == Kind::kRatio) return bits == 8 ? Min(high - 1, Splat(126)) : Min(high, Splat(128));
   return bits == 8 ? Max(low, mean - 16) + 1 : Max(low, mean - 3) - 1;
 }
@@ -103,8 +103,8 @@ QUANTOPT_INLINE Grid ChooseGrid(const Statistics<kKind>& s, int bits, Grid previ
   I32 peak = Max(I32(s.largest), Splat(1 << 23)) | 0xFFF;
   float per_code = 1.0f / TopCode(kKind, bits);
   F32 step = Height(peak, knee << 23) * per_code;
-  if (kKind != Kind::kValue && kKind != Kind::kRatio) step = F32((I32(step) + 0xFFFFF) & ~0xFFFFF);
   if (!IsSigned(kKind)) {
+    step = F32((I32(step) + 0xFFFFF) & ~0xFFFFF);
     I32 old_knee = Clip(previous.knee, 1, kMaxKnee);
     F32 old_step = ToFloat(previous.step);
     I32 fits = (Height(peak, old_knee << 23) * per_code <= old_step) & (old_step <= step * 1.25f);
