@@ -50,8 +50,9 @@ QUANTOPT_INLINE F32 Dither(int index, uint32_t count) {
   return (ToFloat(I32(top)) + 0.5f) * 0x1p-16f;
 }
 
+// Unsigned arithmetic, since lanes past the end of a block hold anything.
 QUANTOPT_INLINE F32 Height(I32 magnitude, I32 base) {
-  return ToFloat(I32(F32(magnitude) + F32(base)) - base);
+  return ToFloat(I32(U32(F32(magnitude) + F32(base)) - U32(base)));
 }
 
 // `x` is finite, and not negative unless the kind is signed.
