@@ -11,14 +11,7 @@ from quantopt.ops import rules, tiles, xla
 from quantopt.ops.blocks import Layout
 from quantopt.ops.step import Operands, Plan
 
-RULES = [
-    rules.Descent(),
-    rules.Lion(),
-    rules.Lion(sign=False),
-    rules.Momentum(),
-    rules.Momentum(nesterov=True),
-    *itertools.starmap(rules.Adam, itertools.product([False, True], repeat=2)),
-]
+RULES = rules.ALL
 DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
 # Shapes and block sizes: short last blocks, a tile's padding, merged axes, a block over a tile.
 LAYOUTS = [

@@ -28,17 +28,7 @@ from quantopt.ops import dispatch, pallas, rules
 from quantopt.ops.blocks import Layout
 from quantopt.ops.step import Common, Operands, Plan
 
-RULES = {
-    rule.name: rule
-    for rule in [
-        rules.Descent(),
-        rules.Lion(),
-        rules.Lion(sign=False),
-        rules.Momentum(),
-        rules.Momentum(nesterov=True),
-        *itertools.starmap(rules.Adam, itertools.product([False, True], repeat=2)),
-    ]
-}
+RULES = {rule.name: rule for rule in rules.ALL}
 DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
 SHAPES = [(256, 1024), (256, 768), (129, 203), (64, 11008), (100_003,)]
 LAYER = [(1024, 3072), (1024, 1024), (1024, 4096), (4096, 1024), (1024,), (1024,)]

@@ -171,6 +171,17 @@ class Adam(Rule):
         return (ratio * _rough_sqrt(v), v, *rest)
 
 
+ALL: tuple[Rule, ...] = (
+    Descent(),
+    Lion(),
+    Lion(sign=False),
+    Momentum(),
+    Momentum(nesterov=True),
+    *(Adam(belief, amsgrad) for belief in (False, True) for amsgrad in (False, True)),
+)
+"""Every rule, as ``QUANTOPT_RULES`` lists them in ``csrc/rules.h``."""
+
+
 def _maximum(a: jax.Array, b: jax.Array) -> jax.Array:
     """Keeps a NaN, as ``jnp.maximum`` does everywhere but in Triton."""
     return jnp.where((a < b) | jnp.isnan(b), b, a)
