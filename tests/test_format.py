@@ -56,7 +56,7 @@ def test_saved_state_steps_to_the_same_values(saved, name):
 
 @pytest.mark.parametrize("name", ["8bit", "4bit", "one_scale"])
 def test_the_documented_decoder_reads_it(saved, name):
-    page = (ROOT / "docs" / "codec.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "checkpoints.md").read_text(encoding="utf-8")
     manual = {}
     exec(re.search(r"^import math\n.*?^(?=grad =)", page, re.S | re.M)[0], manual)
     state = saved[name]["state"]
