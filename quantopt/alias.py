@@ -45,7 +45,8 @@ def lion(
         mask: Boolean pytree, or a function of the parameters giving one, of the leaves to decay.
         codec: Storage: ``"float32"``, ``"8bit"``, ``"4bit"``, a :class:`Blockwise`, or a function
             of ``(path, param)`` that returns one of them. Small leaves stay in float32.
-        backend: ``"auto"`` for the best on the platform, or one that :func:`backend_info` names.
+        backend: ``"auto"`` for the best on the platform, which :func:`backend_info` names. One of
+            ``"cpu"``, ``"pallas"`` and ``"xla"`` runs that kernel or raises.
         paged: Keep the state in pinned host memory, and bring it to the device a leaf at a time.
 
     References:

@@ -20,7 +20,7 @@ _SHOWN_LEAVES = 20
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class BackendInfo:
-    """What :func:`backend_info` returns.
+    """What :func:`~quantopt.backend_info` returns.
 
     Attributes:
         platform: The platform asked about, such as ``"cpu"``.
@@ -73,7 +73,7 @@ class LeafMemory(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class MemoryReport:
-    """What :func:`memory_report` returns.
+    """What :func:`~quantopt.memory_report` returns.
 
     Attributes:
         leaves: The ``name``, ``shape``, ``storage``, ``values`` and ``nbytes`` of each parameter's

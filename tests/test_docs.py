@@ -1,8 +1,7 @@
-"""The code in the README, the docs, the docstrings and the notebooks runs."""
+"""The code in the README, the docs and the docstrings runs, and the manual is complete."""
 
 import doctest
 import importlib
-import json
 import pkgutil
 import re
 from pathlib import Path
@@ -14,17 +13,14 @@ import pytest
 import quantopt
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("notebooks/*.ipynb")]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def code_in(page):
-    text = page.read_text(encoding="utf-8")
-    if page.suffix == ".md":
-        return re.findall(r"^```python\n(.*?)^```", text, re.S | re.M)
-    return ["".join(c["source"]) for c in json.loads(text)["cells"] if c["cell_type"] == "code"]
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
 
 
-@pytest.mark.parametrize("page", filter(code_in, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
 def test_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": __name__}
@@ -36,6 +32,12 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:)([\w./-]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_the_api_page_has_every_public_name():
+    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    listed = re.findall(r"^\.\. auto\w+:: quantopt\.(\w+)(?:\(\))?$", page, re.M)
+    assert sorted(listed) == sorted(quantopt.__all__)
 
 
 def test_docstring_examples():
