@@ -123,8 +123,14 @@ def encode(
     magnitude = jnp.where(huge | (magnitude < 1 << _MANTISSA), np.int32(0), magnitude)
     largest = magnitude.max(axis, keepdims=True)
     grid = _choose_grid(magnitude, largest, kind, bits, previous, axis)
-    codes = to_codes(jnp.where(infinite, largest, magnitude), grid, kind, bits, offset)
-    return (jnp.where(to_bits(x) < 0, -codes, codes) if kind.signed else codes), grid
+    magnitude = jnp.where(infinite, largest, magnitude)
+    if not kind.signed:
+        return to_codes(magnitude, grid, kind, bits, offset), grid
+    # The offset is added to the signed value, which spares a CPU taking the sign off.
+    negative = to_bits(x) < 0
+    up = jnp.asarray(offset, jnp.float32)
+    codes = to_codes(magnitude, grid, kind, bits, jnp.where(negative, 1.0 - up, up))
+    return jnp.where(negative, -codes, codes), grid
 
 
 def to_codes(
@@ -146,14 +152,18 @@ def _choose_knee(
     kind: Kind, bits: int, low: jax.Array, mean: jax.Array, high: jax.Array
 ) -> jax.Array:
     """Picks a knee from the least, mean and greatest exponent of a block's nonzero values."""
+    # Even steps suit values of like size, and take a third of the instructions on a CPU.
+    linear = high + 2
     if kind is Kind.VALUE:
-        return jnp.minimum((mean + high + 1) >> 1, mean + 3)
+        wide = jnp.minimum((mean + high + 1) >> 1, mean + 3)
+        return jnp.where(high - mean <= 4, linear, wide)
     if kind is Kind.SIGN:
-        return mean - 2 if bits == 8 else jnp.minimum(high + 1, mean + 4)
-    if kind is Kind.RATIO:
-        return jnp.minimum(high - 1, 126) if bits == 8 else jnp.minimum(high, 128)
+        # Steps of more than an octave would round a momentum up on average.
+        return mean - 2 if bits == 8 else jnp.maximum(mean + 4, high - 6)
+    if kind is Kind.RATIO:  # With the usual betas it stays below 8.
+        return jnp.where(high <= 129, linear, np.int32(126 if bits == 8 else 128))
     # With few codes, a block's quietest values are given up. That only shortens their steps.
-    return jnp.maximum(low, mean - 16) + 1 if bits == 8 else jnp.maximum(low, mean - 3) - 1
+    return jnp.maximum(low, mean - 16) + 1 if bits == 8 else jnp.maximum(low, mean - 4)
 
 
 def _choose_grid(
@@ -178,16 +188,19 @@ def _choose_grid(
     per_code = np.float32(1 / kind.top_code(bits))
     step = _height(peak, knee) * per_code
     # A signed grid ends at its block's peak, so that rounding noise can never feed on itself.
+    # So does one whose codes are two octaves apart.
     if not kind.signed:
         # Moving a grid rounds every value anew, and a slow average remembers each rounding.
-        # So its step is rounded up to 3 bits, and a grid that still fits well is kept.
-        step = from_bits((to_bits(step) + 0xFFFFF) & ~0xFFFFF)
-    if previous is not None and not kind.signed:
-        old_knee = jnp.clip(previous.knee, 1, _MAX_KNEE)
-        old_step = previous.step.astype(jnp.float32)
-        fits = (_height(peak, old_knee) * per_code <= old_step) & (old_step <= step * 1.25)
-        keep = fits & (jnp.abs(old_knee - knee) <= 1)
-        knee, step = jnp.where(keep, old_knee, knee), jnp.where(keep, old_step, step)
+        # So its step is rounded up to a few bits, and a grid that still fits well is kept.
+        fine = step < 2.0**24
+        low_bits = 0xFFFFF if bits == 8 else 0x7FFFF
+        step = jnp.where(fine, from_bits((to_bits(step) + low_bits) & ~low_bits), step)
+        if previous is not None:
+            old_knee = jnp.clip(previous.knee, 1, _MAX_KNEE)
+            old_step = previous.step.astype(jnp.float32)
+            fits = (_height(peak, old_knee) * per_code <= old_step) & (old_step <= step * 1.25)
+            keep = fine & fits & (jnp.abs(old_knee - knee) <= 1)
+            knee, step = jnp.where(keep, old_knee, knee), jnp.where(keep, old_step, step)
 
     room = (0x7F000000 - (knee << _MANTISSA)).astype(jnp.float32) * per_code  # Keeps codes finite.
     whole = jnp.minimum(step, room).astype(jnp.int32)

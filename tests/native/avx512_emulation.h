@@ -19,13 +19,10 @@ Half Part(Wide wide, int i) {
   return halves[i];
 }
 
-template <class Narrow, class Result>
-Result Truncated(__m512i x) {
-  Narrow lanes[16];
-  for (int i = 0; i < 16; ++i) lanes[i] = Narrow(__v16si(x)[i]);
-  Result result;
-  std::memcpy(&result, lanes, sizeof result);
-  return result;
+inline __m256i Truncated(__m512i x) {
+  __v16hi result;
+  for (int i = 0; i < 16; ++i) result[i] = short(__v16si(x)[i]);
+  return __m256i(result);
 }
 
 inline __m512i Permuted(__m512i order, __m512i x) {
@@ -50,6 +47,8 @@ inline __m512i Permuted(__m512i order, __m512i x) {
 #define _mm512_packs_epi32(a, b) BOTH(__m512i, _mm256_packs_epi32(SI(a), SI(b)))
 #define _mm512_packs_epi16(a, b) BOTH(__m512i, _mm256_packs_epi16(SI(a), SI(b)))
 #define _mm512_packus_epi16(a, b) BOTH(__m512i, _mm256_packus_epi16(SI(a), SI(b)))
-#define _mm512_cvtepi32_epi16(x) Truncated<short, __m256i>(x)
-#define _mm512_cvtepi32_epi8(x) Truncated<char, __m128i>(x)
+#define _mm512_cvtepi32_epi16(x) Truncated(x)
+#define _mm512_cvtps_epi32(x) BOTH(__m512i, _mm256_cvtps_epi32(PS(x)))
+#define _mm512_stream_ps(p, x) \
+  (_mm256_stream_ps(p, Part<__m256>(x, 0)), _mm256_stream_ps(p + 8, Part<__m256>(x, 1)))
 #define _mm512_permutexvar_epi32(order, x) Permuted(order, x)

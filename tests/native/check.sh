@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Checks builds of the C++ kernel that an AVX2 machine does not run by itself.
 #
-#   tests/native/check.sh [avx512] [neon] [no-avx] [address] [thread]     (default: all)
+#   tests/native/check.sh [avx512] [neon] [no-avx] [clang] [address] [thread]     (default: all)
 #
-# neon needs Debian's g++-aarch64-linux-gnu and qemu-user; no-avx needs qemu-user.
+# neon needs Debian's g++-aarch64-linux-gnu and qemu-user; no-avx needs qemu-user; clang needs clang++.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 source=$here/../../quantopt/ops/csrc
@@ -23,7 +23,7 @@ agrees() {  # The output of a command must be that of the plain AVX2 build.
 
 build c++ avx2 "${avx2[@]}"
 "$out/check" >"$out/expected"
-[ $# -gt 0 ] || set -- avx512 neon no-avx address thread
+[ $# -gt 0 ] || set -- avx512 neon no-avx clang address thread
 for mode; do
   case $mode in
     avx512)
@@ -36,13 +36,16 @@ for mode; do
       build c++ sse2
       "$out/check" >"$out/native"
       expected=native agrees qemu-x86_64 -cpu qemu64 "$out/check" ;;
+    clang)
+      build clang++ avx2 "${avx2[@]}"
+      agrees "$out/check" ;;
     address)
       build c++ avx2 "${avx2[@]}" -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
       agrees "$out/check" ;;
     thread)
       build c++ avx2 "${avx2[@]}" -O1 -fsanitize=thread
       agrees setarch -R "$out/check" ;;
-    *) echo "Unknown check '$mode': choose from avx512, neon, no-avx, address, thread." >&2; exit 2 ;;
+    *) echo "Unknown check '$mode': choose from avx512, neon, no-avx, clang, address, thread." >&2; exit 2 ;;
   esac
   echo "$mode: $(wc -l <"$out/expected") cases agree"
 done

@@ -6,6 +6,7 @@
 
 #include <cstdio>
 #include <cstring>
+#include <new>
 #include <random>
 #include <thread>
 #include <vector>
@@ -21,9 +22,22 @@ namespace {
 
 std::mt19937 random_bits(0);
 
+// Aligned as XLA's buffers are.
+struct Aligned {
+  using value_type = char;
+  template <class>
+  struct rebind {
+    using other = Aligned;
+  };
+  char* allocate(size_t size) {
+    return static_cast<char*>(operator new(size, std::align_val_t(64)));
+  }
+  void deallocate(char* memory, size_t) { operator delete(memory, std::align_val_t(64)); }
+};
+
 struct Buffer {
   Type type;
-  std::vector<char> bytes;
+  std::vector<char, Aligned> bytes;
 
   Buffer(Type type, int64_t count) : type(type), bytes(count * width()) {}
   int width() const { return type == Type::kFloat32 ? 4 : type == Type::kSign ? 1 : 2; }
@@ -64,7 +78,7 @@ uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Ty
   Buffer grad(type, size), param(type, size), out(signs ? Type::kSign : Type::kFloat32, size);
   std::vector<Buffer> moments(rule.moments, Buffer(bits ? Type::kSign : type, stored));
   std::vector<Buffer> metas(rule.moments, Buffer(Type::kFloat32, blocks));
-  const float scalars[] = {0.5, 0.01, 0.1, 0.01, 0.9, 0.1, 0.99, 0.01, 2, 0.1, 3, 0, 1e-8, 0, 1};
+  float scalars[] = {0.5, 0.01, 0.1, 0.01, 0.9, 0.1, 0.99, 0.01, 2, 0.1, 3, 0, 1e-8, 0, 1};
 
   Job job = {scalars, 0, in_place, bits, segment, block, grad.array(), param.array(), out.array()};
   for (int k = 0; k < rule.moments; ++k) {
@@ -76,6 +90,8 @@ uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Ty
   for (; job.count < 3; ++job.count) {
     grad.Fill(300);
     job.stochastic = job.count == 1;
+    job.large = type == Type::kFloat32;
+    scalars[9] = job.count == 1 ? 0.1f : 0;  // Adam's g_weight, which takes it the long way.
     std::thread other(kernel, job, blocks / 2, blocks);
     kernel(job, 0, blocks / 2);
     other.join();

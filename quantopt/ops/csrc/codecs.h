@@ -25,6 +25,13 @@ struct Grid {
     return {I32(meta >> 24), I32((meta & 0xFFFFFF) << 4)};
   }
   QUANTOPT_INLINE U32 Pack() const { return U32(knee) << 24 | U32(step) >> 4; }
+  QUANTOPT_INLINE U32 Base() const { return U32(knee) << 23; }
+
+  // Where every code lies below the knee, a value is exactly its code times this. Elsewhere zero.
+  QUANTOPT_INLINE F32 Unit(int32_t top) const {
+    I32 linear = (step <= (1 << 23) / top) & (knee >= 32) & (knee <= kMaxKnee);
+    return ToFloat(step) * F32(linear & I32(U32(knee - 23) << 23));
+  }
 };
 
 // Unsigned arithmetic, since corrupt metadata may overflow.
@@ -39,28 +46,36 @@ QUANTOPT_INLINE F32 Decode(const uint8_t* codes, U32 base, U32 step) {
   }
 }
 
+QUANTOPT_INLINE F32 DecodeLinear(const uint8_t* codes, F32 unit) {
+  return ToFloat(LoadI8(codes)) * unit;
+}
+
 // Where a block's offsets start in the table that Dither fills.
 QUANTOPT_INLINE int DitherShift(int64_t block) { return (uint32_t(block) * kGolden >> 28) * 16; }
 
+// Less a half, since codes are rounded to nearest here.
 template <Kind kKind>
 QUANTOPT_INLINE F32 Dither(int index, uint32_t count) {
-  if (kKind == Kind::kMaximum) return Splat(0.5f);
+  if (kKind == Kind::kMaximum) return F32{};
   uint32_t salt = IsSigned(kKind) ? kGolden : 0x6A09E667;
   U32 top = (U32(LaneNumbers() + index) * kWeyl + count * salt) >> 16;
-  return (ToFloat(I32(top)) + 0.5f) * 0x1p-16f;
+  return (ToFloat(I32(top)) - 32767.5f) * 0x1p-16f;
 }
 
 // Unsigned arithmetic, since lanes past the end of a block hold anything.
-QUANTOPT_INLINE F32 Height(I32 magnitude, I32 base) {
-  return ToFloat(I32(U32(F32(magnitude) + F32(base)) - U32(base)));
+QUANTOPT_INLINE I32 Height(I32 magnitude, U32 base) {
+  return I32(U32(F32(magnitude) + F32(base)) - base);
 }
 
-// `x` is finite, and not negative unless the kind is signed.
+// `x` is finite, and not negative unless the kind is signed. The caller clips the codes.
 template <Kind kKind>
-QUANTOPT_INLINE I32 ToCodes(F32 x, I32 base, F32 per_step, F32 offset, I32 top) {
-  I32 magnitude = IsSigned(kKind) ? MagnitudeBits(x) : I32(x);
-  I32 code = Min(Truncate(Fma(Height(magnitude, base), per_step, offset)), top);
-  return IsSigned(kKind) ? WithSign(code, x) : Max(code, Min(magnitude, Splat(1)));
+QUANTOPT_INLINE I32 ToCodes(F32 x, U32 base, F32 per_step, F32 offset) {
+  I32 height = IsSigned(kKind) ? WithSign(Height(MagnitudeBits(x), base), x) : Height(I32(x), base);
+  return Round(Fma(ToFloat(height), per_step, offset));
+}
+
+QUANTOPT_INLINE I32 ToLinearCodes(F32 x, F32 per_unit, F32 offset) {
+  return Round(Fma(x, per_unit, offset));
 }
 
 // What a grid is chosen from. Each field is gathered lane by lane, then reduced. A kind leaves the
@@ -85,10 +100,13 @@ struct Statistics {
 
 template <Kind kKind>
 QUANTOPT_INLINE I32 ChooseKnee(int bits, I32 low, I32 mean, I32 high) {
-  if (kKind == Kind::kValue) return Min((mean + high + 1) >> 1, mean + 3);
-  if (kKind == Kind::kSign) return bits == 8 ? mean - 2 : Min(high + 1, mean + 4);
-  if (kKind == Kind::kRatio) return bits == 8 ? Min(high - 1, Splat(126)) : Min(high, Splat(128));
-  return bits == 8 ? Max(low, mean - 16) + 1 : Max(low, mean - 3) - 1;
+  I32 linear = high + 2;
+  if (kKind == Kind::kValue) {
+    return high - mean <= 4 ? linear : Min((mean + high + 1) >> 1, mean + 3);
+  }
+  if (kKind == Kind::kSign) return bits == 8 ? mean - 2 : Max(mean + 4, high - 6);
+  if (kKind == Kind::kRatio) return high <= 129 ? linear : Splat(bits == 8 ? 126 : 128);
+  return bits == 8 ? Max(low, mean - 16) + 1 : Max(low, mean - 4);
 }
 
 QUANTOPT_INLINE I32 Clip(I32 x, int32_t low, int32_t high) {
@@ -103,13 +121,16 @@ QUANTOPT_INLINE Grid ChooseGrid(const Statistics<kKind>& s, int bits, Grid previ
 
   I32 peak = Max(I32(s.largest), Splat(1 << 23)) | 0xFFF;
   float per_code = 1.0f / TopCode(kKind, bits);
-  F32 step = Height(peak, knee << 23) * per_code;
+  auto step_from = [&](I32 knee) { return ToFloat(Height(peak, U32(knee) << 23)) * per_code; };
+  F32 step = step_from(knee);
   if (!IsSigned(kKind)) {
-    step = F32((I32(step) + 0xFFFFF) & ~0xFFFFF);
+    I32 fine = step < 0x1p24f;
+    int32_t low_bits = bits == 8 ? 0xFFFFF : 0x7FFFF;
+    step = fine ? F32((I32(step) + low_bits) & ~low_bits) : step;
     I32 old_knee = Clip(previous.knee, 1, kMaxKnee);
     F32 old_step = ToFloat(previous.step);
-    I32 fits = (Height(peak, old_knee << 23) * per_code <= old_step) & (old_step <= step * 1.25f);
-    I32 keep = fits & (Abs(old_knee - knee) <= 1);
+    I32 fits = (step_from(old_knee) <= old_step) & (old_step <= step * 1.25f);
+    I32 keep = fine & fits & (Abs(old_knee - knee) <= 1);
     knee = keep ? old_knee : knee;
     step = keep ? old_step : step;
   }

@@ -25,6 +25,7 @@ namespace ffi = xla::ffi;
 constexpr int64_t kFloatBlock = 1024;
 // Large enough to hide a task's set-up, small enough that threads finish together.
 constexpr int64_t kTaskValues = 1 << 17;
+constexpr int64_t kLargeValues = 1 << 18;
 
 struct Options {
   std::string_view rule, isa;
@@ -155,6 +156,7 @@ Problem Prepare(const Options& options, const std::vector<ffi::AnyBuffer>& in,
     job.count = static_cast<const uint32_t*>(in[1].untyped_data())[i];
     job.in_place = options.in_place;
     job.stochastic = options.stochastic;
+    job.large = size >= kLargeValues;
     job.bits = int(options.bits);
     job.segment = segment;
     job.block = block;

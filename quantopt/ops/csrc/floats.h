@@ -61,11 +61,9 @@ inline void StoreSigns(const float* from, char* to, int count) {
   int i = 0;
   auto sign = [&](int vector) { return SignByte(Load<F32>(from + i + vector * kLanes)); };
   for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-    StoreBytes<true>(reinterpret_cast<uint8_t*>(to + i), sign(0), sign(1), sign(2), sign(3));
+    Store(to + i, Narrow<true>(sign(0), sign(1), sign(2), sign(3)));
   }
-  StoreNarrow<1>(from + i, to + i, count - i, [](char* p, F32 x) {
-    StoreBytes<true>(reinterpret_cast<uint8_t*>(p), SignByte(x));
-  });
+  for (; i < count; ++i) to[i] = char(SignByte(Splat(from[i]))[0]);
 }
 
 inline void Commit(const Array& array, int64_t start, int count, const float* values) {

@@ -37,6 +37,7 @@ struct Job {
   Array moments[kMaxMoments];
   Array metas[kMaxMoments];
   bool stochastic;  // Round a 16-bit output without bias.
+  bool large;       // Its direction would not stay in a core's own cache.
 };
 
 // Steps blocks [first, last) of a job.

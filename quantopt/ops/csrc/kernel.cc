@@ -1,70 +1,29 @@
-// The one loop: decode a tile, apply a rule, encode it. Built once for each instruction set.
+// The loop over a leaf's tiles, for each rule. Built once for each instruction set.
 //
-// Memory is crossed once. The stages are separate loops over a tile in the L1 cache, which keeps
-// their chains of dependent instructions short and keeps rules and codecs apart.
+// Memory is crossed once. A tile of coded state takes two passes in the L1 cache: the first
+// decodes, steps and measures each block, and the second encodes it on the grid that its measures
+// call for.
 
 #include "floats.h"
 #include "job.h"
+#include "moment.h"
 #include "rules.h"
+#include "stepper.h"
 #include "stochastic.h"
 #include "tiles.h"
 
 namespace quantopt {
 namespace {
 
-// A tile's float32 values. `out` takes the new parameters or the direction.
-struct Streams {
-  const float *grad, *param, *old[kMaxMoments];
-  float *out, *next[kMaxMoments];
-};
-
 // Not a multiple of 4096 bytes, so that loads from one array never wait on stores to another.
 struct alignas(64) Scratch {
   float values[kScratchValues + 48];
 };
 
-template <class R, bool kCoded, bool kInPlace>
-__attribute__((noinline)) void StepVectors(const float* scalars, const Streams& streams,
-                                           int count) {
-  const Common common = Load<Common>(scalars);
-  const F32 rate = Splat(-common.rate), shrink = Splat(-common.shrink);
-  const R rule(scalars + sizeof(Common) / sizeof(float));
-  const Streams s = streams;
-  for (int i = 0; i < count; i += kLanes) {
-    F32 m[kMaxMoments];
-    for (int k = 0; k < R::kMoments; ++k) m[k] = Load<F32>(s.old[k] + i);
-    if (kCoded) R::FromCoded(m);
-    F32 out = rule.Step(Load<F32>(s.grad + i), m);
-    if (kCoded) R::ToCoded(m);
-    if (kInPlace) {
-      F32 p = Load<F32>(s.param + i);
-      out = p + Fma(rate, out, shrink * p);
-    }
-    for (int k = 0; k < R::kMoments; ++k) Store(s.next[k] + i, m[k]);
-    Store(s.out + i, out);
-  }
-}
-
-// A last partial vector takes the same code through padded copies, so it gives the same bits.
-template <class R, bool kCoded>
-void StepValues(const Job& job, const Streams& s, int count) {
-  auto step = job.in_place ? StepVectors<R, kCoded, true> : StepVectors<R, kCoded, false>;
-  int whole = count / kLanes * kLanes, bytes = 4 * (count - whole);
-  step(job.scalars, s, whole);
-  if (bytes == 0) return;
-  float grad[kLanes] = {}, out[kLanes] = {}, m[kMaxMoments][kLanes] = {};
-  __builtin_memcpy(grad, s.grad + whole, bytes);
-  if (job.in_place) __builtin_memcpy(out, s.param + whole, bytes);
-  for (int k = 0; k < R::kMoments; ++k) __builtin_memcpy(m[k], s.old[k] + whole, bytes);
-  step(job.scalars, {grad, out, {m[0], m[1], m[2]}, out, {m[0], m[1], m[2]}}, kLanes);
-  __builtin_memcpy(s.out + whole, out, bytes);
-  for (int k = 0; k < R::kMoments; ++k) __builtin_memcpy(s.next[k] + whole, m[k], bytes);
-}
-
-// Reads a tile's gradients and parameters, steps them with the moments in `s`, and writes the
-// output.
-template <class R, bool kCoded>
-void StepTile(const Job& job, const Tile& tile, Streams s, Scratch* scratch) {
+// Reads a tile's gradients and parameters into `s`, calls `step`, and writes the output.
+template <class Step>
+QUANTOPT_INLINE void StepTile(const Job& job, const Tile& tile, Streams& s, Scratch* scratch,
+                              Step step) {
   const Common common = Load<Common>(job.scalars);
   const int count = tile.size();
   float *grad = scratch[0].values, *out = scratch[1].values;
@@ -80,7 +39,7 @@ void StepTile(const Job& job, const Tile& tile, Streams s, Scratch* scratch) {
   }
   const Array& output = job.in_place ? job.param : job.direction;
   s.out = Target(output, tile.start, out);
-  StepValues<R, kCoded>(job, s, count);
+  step();
   if (job.stochastic && output.type == Type::kBfloat16) {
     RoundStochastically<Type::kBfloat16>(s.out, tile.start, count, job.count);
   } else if (job.stochastic && output.type == Type::kFloat16) {
@@ -99,45 +58,54 @@ void StepFloats(const Job& job, int64_t first, int64_t last) {
       s.old[k] = Read(job.moments[k], tile.start, tile.size(), scratch[2 + k].values);
       s.next[k] = Target(job.moments[k], tile.start, scratch[2 + k].values);
     }
-    StepTile<R, false>(job, tile, s, scratch);
+    StepTile(job, tile, s, scratch, [&] { StepValues<R, false>(job, s, tile.size()); });
     for (int k = 0; k < R::kMoments; ++k)
       Commit(job.moments[k], tile.start, tile.size(), s.next[k]);
   }
 }
 
-// Builds a coder for each of the rule's moments, then runs the loop with them.
+// A direction is only written, so storing it past the cache spares reading its memory first.
+bool BypassesCache(const Job& job) {
+  return !job.in_place && job.large && job.direction.type == Type::kFloat32 && FillsVectors(job) &&
+         uintptr_t(job.direction.out) % sizeof(F32) == 0;
+}
+
 template <class R, class... Coders>
-void StepCodesWith(const Job& job, int64_t first, int64_t last, Coders&... coders) {
+void StepCodedTiles(const Job& job, int64_t first, int64_t last, Coders&... coders) {
+  Scratch scratch[2];
+  const bool bypass = BypassesCache(job), has_tails = !FillsVectors(job);
+  const auto step_blocks =
+      job.in_place ? StepBlocks<R, true, Coders...> : StepBlocks<R, false, Coders...>;
+  const Array& other = job.param.in ? job.param : job.direction;
+  const char* other_memory = job.param.in ? other.in : bypass ? nullptr : other.out;
+  for (Tile tile(job, first); tile.Advance(job, last);) {
+    (coders.Open(tile), ...);
+    Streams s = {};
+    StepTile(job, tile, s, scratch, [&] {
+      step_blocks(job.scalars, s, tile, bypass, coders...);
+      if (has_tails) StepTails<R>(job, s, tile, coders...);
+    });
+    (coders.ChooseGrids(tile), ...);
+    // The first moment's encoder fetches the next gradients, and any other's the second array.
+    Prefetcher grads(job.grad.in, Width(job.grad.type), tile.start);
+    Prefetcher others(other_memory, Width(other.type), tile.start);
+    int k = 0;
+    (coders.Encode(tile, k++ == 0 ? grads : others), ...);
+  }
+  if (bypass) FinishStoresPastCache();
+}
+
+// Builds a coder for each of the rule's moments, one call deeper each time, then runs the loop.
+template <class R, class... Coders>
+void StepCodes(const Job& job, int64_t first, int64_t last, Coders&... coders) {
   constexpr int kBuilt = sizeof...(Coders);
   if constexpr (kBuilt < R::kMoments) {
     CodedMoment<R::kKinds[kBuilt]> coder(job, kBuilt);
-    StepCodesWith<R>(job, first, last, coders..., coder);
-  } else {
-    Scratch scratch[2 + kMaxMoments];
-    Streams s = {};
-    for (int k = 0; k < R::kMoments; ++k) s.old[k] = s.next[k] = scratch[2 + k].values;
-    const Array& other = job.param.in ? job.param : job.direction;
-    for (Tile tile(job, first); tile.Advance(job, last);) {
-      Prefetcher grads(job.grad.in, Width(job.grad.type), tile.start);
-      Prefetcher others(other.in ? other.in : other.out, Width(other.type), tile.start);
-      int k = 0;
-      ((coders.DecodeTile(tile, s.next[k], R::kMoments == 1 ? grads : Prefetcher()), ++k), ...);
-      StepTile<R, true>(job, tile, s, scratch);
-      k = 0;
-      ((coders.EncodeTile(tile, s.next[k],
-                          k == 0   ? others
-                          : k == 1 ? grads
-                                   : Prefetcher()),
-        ++k),
-       ...);
-    }
+    StepCodes<R>(job, first, last, coders..., coder);
+  } else if constexpr (kBuilt > 0) {
+    FlushDenormals flush;
+    StepCodedTiles<R>(job, first, last, coders...);
   }
-}
-
-template <class R>
-void StepCodes(const Job& job, int64_t first, int64_t last) {
-  FlushDenormals flush;
-  if constexpr (R::kMoments > 0) StepCodesWith<R>(job, first, last);
 }
 
 }  // namespace

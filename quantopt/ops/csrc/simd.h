@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -12,7 +13,8 @@
 #error "The kernel is written for x86-64 and 64-bit ARM."
 #endif
 
-#define QUANTOPT_INLINE inline __attribute__((always_inline))
+#define QUANTOPT_INLINE_LAMBDA __attribute__((always_inline))
+#define QUANTOPT_INLINE inline QUANTOPT_INLINE_LAMBDA
 
 namespace quantopt {
 namespace {
@@ -29,6 +31,14 @@ typedef float F32 __attribute__((vector_size(4 * kLanes)));
 typedef int32_t I32 __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t U32 __attribute__((vector_size(4 * kLanes)));
 
+typedef int8_t I8 __attribute__((vector_size(4 * kLanes)));
+typedef uint8_t U8 __attribute__((vector_size(4 * kLanes)));
+
+// Four vectors of codes.
+template <bool kSigned>
+using Narrowed = std::conditional_t<kSigned, I8, U8>;
+
+// No wider than half a usual block of 4-bit codes.
 constexpr int kBytes = kLanes == 4 ? 16 : 32;
 typedef uint8_t Bytes __attribute__((vector_size(kBytes)));
 
@@ -68,9 +78,9 @@ QUANTOPT_INLINE I32 LaneNumbers() {
 }
 
 // Each instruction set defines:
-//   Fma, Sqrt
+//   Fma, Sqrt, Round
 //   LoadI8, LoadU8, LoadU16, LoadF16   kLanes narrow values, widened
-//   StoreBytes                         one vector or four, as int8 if kSigned or else uint8
+//   Narrow                             four vectors as int8 if kSigned or else uint8, saturating
 //   StoreU16, StoreF16                 the low halves; rounded to nearest
 //   WithSign(code, x)                  -code where x is negative; code is 0 where x is
 
@@ -78,6 +88,7 @@ QUANTOPT_INLINE I32 LaneNumbers() {
 
 QUANTOPT_INLINE F32 Fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 QUANTOPT_INLINE F32 Sqrt(F32 x) { return _mm512_sqrt_ps(x); }
+QUANTOPT_INLINE I32 Round(F32 x) { return I32(_mm512_cvtps_epi32(x)); }
 QUANTOPT_INLINE I32 LoadI8(const void* p) { return I32(_mm512_cvtepi8_epi32(Load<__m128i>(p))); }
 QUANTOPT_INLINE I32 LoadU8(const void* p) { return I32(_mm512_cvtepu8_epi32(Load<__m128i>(p))); }
 QUANTOPT_INLINE U32 LoadU16(const void* p) { return U32(_mm512_cvtepu16_epi32(Load<__m256i>(p))); }
@@ -87,17 +98,12 @@ QUANTOPT_INLINE void StoreF16(void* p, F32 x) { Store(p, _mm512_cvtps_ph(x, 0));
 QUANTOPT_INLINE I32 WithSign(I32 code, F32 x) { return I32(x) < 0 ? -code : code; }
 
 template <bool kSigned>
-QUANTOPT_INLINE void StoreBytes(uint8_t* p, I32 x) {
-  Store(p, _mm512_cvtepi32_epi8(__m512i(x)));
-}
-
-template <bool kSigned>
-QUANTOPT_INLINE void StoreBytes(uint8_t* p, I32 a, I32 b, I32 c, I32 d) {
+QUANTOPT_INLINE Narrowed<kSigned> Narrow(I32 a, I32 b, I32 c, I32 d) {
   __m512i ab = _mm512_packs_epi32(__m512i(a), __m512i(b));
   __m512i cd = _mm512_packs_epi32(__m512i(c), __m512i(d));
   __m512i bytes = kSigned ? _mm512_packs_epi16(ab, cd) : _mm512_packus_epi16(ab, cd);
   I32 order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-  Store(p, _mm512_permutexvar_epi32(__m512i(order), bytes));
+  return Narrowed<kSigned>(_mm512_permutexvar_epi32(__m512i(order), bytes));
 }
 
 #elif defined(QUANTOPT_avx2)
@@ -108,6 +114,7 @@ QUANTOPT_INLINE __m128i High(I32 x) { return _mm256_extracti128_si256(__m256i(x)
 
 QUANTOPT_INLINE F32 Fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 QUANTOPT_INLINE F32 Sqrt(F32 x) { return _mm256_sqrt_ps(x); }
+QUANTOPT_INLINE I32 Round(F32 x) { return I32(_mm256_cvtps_epi32(x)); }
 QUANTOPT_INLINE I32 LoadI8(const void* p) { return I32(_mm256_cvtepi8_epi32(Load8(p))); }
 QUANTOPT_INLINE I32 LoadU8(const void* p) { return I32(_mm256_cvtepu8_epi32(Load8(p))); }
 QUANTOPT_INLINE U32 LoadU16(const void* p) { return U32(_mm256_cvtepu16_epi32(Load<__m128i>(p))); }
@@ -123,24 +130,19 @@ QUANTOPT_INLINE I32 WithSign(I32 code, F32 x) {
 }
 
 template <bool kSigned>
-QUANTOPT_INLINE void StoreBytes(uint8_t* p, I32 x) {
-  __m128i words = _mm_packs_epi32(Low(x), High(x));
-  __m128i bytes = kSigned ? _mm_packs_epi16(words, words) : _mm_packus_epi16(words, words);
-  Store(p, _mm_cvtsi128_si64(bytes));
-}
-
-template <bool kSigned>
-QUANTOPT_INLINE void StoreBytes(uint8_t* p, I32 a, I32 b, I32 c, I32 d) {
+QUANTOPT_INLINE Narrowed<kSigned> Narrow(I32 a, I32 b, I32 c, I32 d) {
   __m256i ab = _mm256_packs_epi32(__m256i(a), __m256i(b));
   __m256i cd = _mm256_packs_epi32(__m256i(c), __m256i(d));
   __m256i bytes = kSigned ? _mm256_packs_epi16(ab, cd) : _mm256_packus_epi16(ab, cd);
-  Store(p, _mm256_permutevar8x32_epi32(bytes, __m256i(I32{0, 4, 1, 5, 2, 6, 3, 7})));
+  I32 order = {0, 4, 1, 5, 2, 6, 3, 7};
+  return Narrowed<kSigned>(_mm256_permutevar8x32_epi32(bytes, __m256i(order)));
 }
 
 #elif defined(QUANTOPT_sse2)
 
 QUANTOPT_INLINE F32 Fma(F32 a, F32 b, F32 c) { return a * b + c; }
 QUANTOPT_INLINE F32 Sqrt(F32 x) { return _mm_sqrt_ps(x); }
+QUANTOPT_INLINE I32 Round(F32 x) { return I32(_mm_cvtps_epi32(x)); }
 QUANTOPT_INLINE I32 WithSign(I32 code, F32 x) { return I32(x) < 0 ? -code : code; }
 
 QUANTOPT_INLINE I32 RepeatBytes(const void* p) {
@@ -179,16 +181,17 @@ QUANTOPT_INLINE void StoreF16(void* p, F32 x) {
 }
 
 template <bool kSigned>
-QUANTOPT_INLINE __m128i Narrow(I32 a, I32 b, I32 c, I32 d) {
+QUANTOPT_INLINE Narrowed<kSigned> Narrow(I32 a, I32 b, I32 c, I32 d) {
   __m128i ab = _mm_packs_epi32(__m128i(a), __m128i(b));
   __m128i cd = _mm_packs_epi32(__m128i(c), __m128i(d));
-  return kSigned ? _mm_packs_epi16(ab, cd) : _mm_packus_epi16(ab, cd);
+  return Narrowed<kSigned>(kSigned ? _mm_packs_epi16(ab, cd) : _mm_packus_epi16(ab, cd));
 }
 
 #elif defined(QUANTOPT_neon)
 
 QUANTOPT_INLINE F32 Fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 QUANTOPT_INLINE F32 Sqrt(F32 x) { return vsqrtq_f32(x); }
+QUANTOPT_INLINE I32 Round(F32 x) { return vcvtnq_s32_f32(x); }
 QUANTOPT_INLINE I32 WithSign(I32 code, F32 x) { return I32(x) < 0 ? -code : code; }
 QUANTOPT_INLINE U32 LoadU16(const void* p) { return vmovl_u16(Load<uint16x4_t>(p)); }
 QUANTOPT_INLINE F32 LoadF16(const void* p) { return vcvt_f32_f16(Load<float16x4_t>(p)); }
@@ -204,27 +207,34 @@ QUANTOPT_INLINE I32 LoadU8(const void* p) {
 }
 
 template <bool kSigned>
-QUANTOPT_INLINE int8x16_t Narrow(I32 a, I32 b, I32 c, I32 d) {
-  int16x8_t ab = vuzp1q_s16(int16x8_t(a), int16x8_t(b));
-  int16x8_t cd = vuzp1q_s16(int16x8_t(c), int16x8_t(d));
-  return vuzp1q_s8(int8x16_t(ab), int8x16_t(cd));
+QUANTOPT_INLINE Narrowed<kSigned> Narrow(I32 a, I32 b, I32 c, I32 d) {
+  int16x8_t ab = vqmovn_high_s32(vqmovn_s32(a), b), cd = vqmovn_high_s32(vqmovn_s32(c), d);
+  if constexpr (kSigned)
+    return I8(vqmovn_high_s16(vqmovn_s16(ab), cd));
+  else
+    return U8(vqmovun_high_s16(vqmovun_s16(ab), cd));
 }
 
 #endif
 
-#if defined(QUANTOPT_sse2) || defined(QUANTOPT_neon)
-
-template <bool kSigned>
-QUANTOPT_INLINE void StoreBytes(uint8_t* p, I32 x) {
-  Store(p, I32(Narrow<kSigned>(x, x, x, x))[0]);
-}
-
-template <bool kSigned>
-QUANTOPT_INLINE void StoreBytes(uint8_t* p, I32 a, I32 b, I32 c, I32 d) {
-  Store(p, Narrow<kSigned>(a, b, c, d));
-}
-
+// `to` is aligned. Other threads see such stores only after FinishStoresPastCache.
+QUANTOPT_INLINE void StorePastCache(float* to, F32 x) {
+#if defined(QUANTOPT_avx512)
+  _mm512_stream_ps(to, x);
+#elif defined(QUANTOPT_avx2)
+  _mm256_stream_ps(to, x);
+#elif defined(QUANTOPT_sse2)
+  _mm_stream_ps(to, x);
+#else
+  Store(to, x);  // ARM cores notice a run of stores by themselves.
 #endif
+}
+
+QUANTOPT_INLINE void FinishStoresPastCache() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
+}
 
 #if defined(__clang__)
 #define QUANTOPT_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)

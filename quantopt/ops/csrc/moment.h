@@ -1,0 +1,258 @@
+// Moves one moment of a tile between its codes and float32.
+#pragma once
+
+#include "codecs.h"
+#include "job.h"
+#include "tiles.h"
+
+namespace quantopt {
+namespace {
+
+// Takes a tile in stages: Open it, pass each block through a Cursor, ChooseGrids, and Encode.
+template <Kind kKind>
+class CodedMoment {
+  static constexpr bool kSigned = IsSigned(kKind);
+  using Stats = Statistics<kKind>;
+
+ public:
+  // Decodes a block's vectors and takes their new values. It lives in registers.
+  struct Cursor {
+    const uint8_t* codes;
+    float* values;
+    U32 base, step;
+    F32 unit;
+    Stats stats;
+
+    QUANTOPT_INLINE F32 Get(int64_t i, bool linear) const {
+      if (linear && kSigned) return DecodeLinear(codes + i, unit);
+      return Decode<kKind>(codes + i, base, step);
+    }
+
+    QUANTOPT_INLINE void Put(int64_t i, F32 x) {
+      Store(values + i, x);
+      stats.Add(x);
+    }
+  };
+
+  CodedMoment(const Job& job, int index)
+      : bits_(job.bits),
+        top_(TopCode(kKind, job.bits)),
+        codes_(job.moments[index]),
+        metas_(job.metas[index]) {
+    for (int i = 0; i < kDitherShifts + job.block + 4 * kLanes; i += kLanes) {
+      Store(dither_ + i, Dither<kKind>(i, job.count));
+    }
+  }
+
+  QUANTOPT_INLINE void Open(const Tile& tile) {
+    CopyWords(meta_, metas_.in + 4 * tile.first_block, tile.blocks);
+    for (int b = 0; b < tile.blocks; b += kLanes) {
+      Grid grid = Grid::Unpack(Load<U32>(meta_ + b));
+      Store(bases_ + b, grid.Base());
+      Store(steps_ + b, grid.step);
+      if (kSigned) Store(units_ + b, grid.Unit(top_));
+    }
+    old_codes_ = reinterpret_cast<const uint8_t*>(codes_.in) + Start(tile);
+    if (bits_ == 4) {
+      Unpack(tile, old_codes_);
+      old_codes_ = bytes_;
+    }
+  }
+
+  // Whether a block's signed codes may be taken as linear.
+  QUANTOPT_INLINE bool IsLinear(int block) const {
+    return !kSigned || Load<int32_t>(units_ + block);
+  }
+
+  QUANTOPT_INLINE Cursor Begin(int block) {
+    return {old_codes_,           values_, Splat(bases_[block]), Splat(steps_[block]),
+            Splat(units_[block]), {}};
+  }
+
+  QUANTOPT_INLINE void End(int block, const Stats& s) {
+    largest_[block] = I32(s.largest);
+    if (Stats::kHasLeast) least_[block] = I32(s.least);
+    if (Stats::kHasMean) exponents_[block] = s.exponents, nonzero_[block] = s.nonzero;
+  }
+
+  // Decodes `count` values that end a block and fill no vector, and returns where they lie.
+  float* BeginTail(int block, int start, int count) {
+    uint8_t codes[kLanes] = {};
+    __builtin_memcpy(codes, old_codes_ + start, count);
+    F32 values = Decode<kKind>(codes, Splat(bases_[block]), Splat(steps_[block]));
+    __builtin_memcpy(values_ + start, &values, 4 * count);
+    return values_ + start;
+  }
+
+  void EndTail(int block, int start, int count) {
+    Stats stats = {U32(largest_[block]), U32(least_[block]), exponents_[block], nonzero_[block]};
+    stats.Add(F32(Load<I32>(values_ + start) & (LaneNumbers() < count)));
+    End(block, stats);
+  }
+
+  QUANTOPT_INLINE void ChooseGrids(const Tile& tile) {
+    for (int b = 0; b < tile.blocks; b += kLanes) {
+      Stats stats = Gather(tile, b);
+      Grid grid = ChooseGrid<kKind>(stats, bits_, Grid::Unpack(Load<U32>(meta_ + b)));
+      F32 unit = kSigned ? grid.Unit(top_) : F32{};
+      Store(meta_ + b, grid.Pack());
+      Store(bases_ + b, grid.Base());
+      Store(scales_ + b, 1.0f / (unit > 0 ? unit : ToFloat(grid.step)));
+      if (kSigned) Store(units_ + b, unit);
+      if (!kSigned) Store(counts_ + b, stats.nonzero);
+    }
+    CopyWords(metas_.out + 4 * tile.first_block, meta_, tile.blocks);
+  }
+
+  void Encode(const Tile& tile, Prefetcher ahead) {
+    uint8_t* stored = reinterpret_cast<uint8_t*>(codes_.out) + Start(tile);
+    uint8_t* codes = bits_ == 8 ? stored : bytes_;
+    using Codes = Narrowed<kSigned>;
+    using Code = std::conditional_t<kSigned, int8_t, uint8_t>;
+    const Codes top = Codes{} + Code(top_), bottom = kSigned ? -top : Codes{} + 1;
+    Prefetcher own(codes_.in, 1, Start(tile));
+    for (int b = 0; b < tile.blocks; ++b) {
+      const int start = tile.offsets[b], length = tile.length(b);
+      const float* dither = dither_ + DitherShift(tile.first_block + b);
+      const U32 base = Splat(bases_[b]);
+      const F32 scale = Splat(scales_[b]);
+      auto write = [&](Codes least, auto to_codes) QUANTOPT_INLINE_LAMBDA {
+        auto four = [&](int64_t i) QUANTOPT_INLINE_LAMBDA {
+          auto one = [&](int64_t at) {
+            return to_codes(Load<F32>(values_ + start + at), Load<F32>(dither + at));
+          };
+          ahead.Fetch(start + i, 4 * kLanes);
+          own.Fetch(start + i, 4 * kLanes);
+          Codes all =
+              Narrow<kSigned>(one(i), one(i + kLanes), one(i + 2 * kLanes), one(i + 3 * kLanes));
+          return Max(Min(all, top), least);
+        };
+        int64_t i = 0;
+        for (; i + 4 * kLanes <= length; i += 4 * kLanes) Store(codes + start + i, four(i));
+        // Whatever follows the tile may be another thread's.
+        if (i < length) StoreFirst(codes + start + i, four(i), length - i);
+      };
+      if (kSigned && IsLinear(b)) {
+        write(bottom, [&](F32 x, F32 offset) { return ToLinearCodes(x, scale, offset); });
+      } else if (kSigned || counts_[b] == length) {
+        write(bottom, [&](F32 x, F32 offset) { return ToCodes<kKind>(x, base, scale, offset); });
+      } else {
+        write(Codes{}, [&](F32 x, F32 offset) {
+          return Max(ToCodes<kKind>(x, base, scale, offset), Min(I32(x), Splat(1)));
+        });
+      }
+    }
+    if (bits_ == 4) Pack(tile, stored);
+  }
+
+ private:
+  int64_t Start(const Tile& tile) const { return bits_ == 8 ? tile.start : tile.packed_start; }
+
+  // Compilers make a slow string instruction of a short copy whose length they do not know.
+  static QUANTOPT_INLINE void CopyWords(void* to, const void* from, int count) {
+    int i = 0;
+    auto copy = [&](auto unit) {
+      for (; i + int(sizeof unit) <= 4 * count; i += sizeof unit) {
+        Store(static_cast<char*>(to) + i, Load<decltype(unit)>(static_cast<const char*>(from) + i));
+        asm("" : "+r"(i));
+      }
+    };
+    copy(U32{});
+    copy(uint32_t{});
+  }
+
+  static QUANTOPT_INLINE void StoreFirst(uint8_t* to, Narrowed<kSigned> codes, int count) {
+    __builtin_memcpy(to, &codes, count);
+  }
+
+  // A byte pairs a 4-bit code with the one half its block further on. Both directions run over
+  // the end of each half, into room that is written afterwards.
+  void Unpack(const Tile& tile, const uint8_t* stored) {
+    __builtin_memcpy(packed_, stored, tile.packed_size);
+    const uint8_t* from = packed_;
+    auto widen = [](Bytes nibbles) { return IsSigned(kKind) ? (nibbles ^ 8) - 8 : nibbles; };
+    for (int b = 0; b < tile.blocks; ++b) {
+      const int half = (tile.length(b) + 1) / 2;
+      uint8_t* to = bytes_ + tile.offsets[b];
+      for (int i = 0; i < half; i += kBytes) Store(to + i, widen(Load<Bytes>(from + i) & 15));
+      for (int i = 0; i < half; i += kBytes)
+        Store(to + half + i, widen(Load<Bytes>(from + i) >> 4));
+      from += half;
+    }
+  }
+
+  void Pack(const Tile& tile, uint8_t* stored) {
+    uint8_t* to = packed_;
+    for (int b = 0; b < tile.blocks; ++b) {
+      const int half = (tile.length(b) + 1) / 2;
+      const uint8_t* from = bytes_ + tile.offsets[b];
+      for (int i = 0; i < half; i += kBytes) {
+        Store(to + i, (Load<Bytes>(from + i) & 15) | Load<Bytes>(from + half + i) << 4);
+      }
+      to += half;
+      if (tile.length(b) % 2) to[-1] &= 15;
+    }
+    __builtin_memcpy(stored, packed_, tile.packed_size);
+  }
+
+  // Returns the statistics of up to kLanes blocks from `first` on, one in each lane.
+  QUANTOPT_INLINE Stats Gather(const Tile& tile, int first) {
+    auto reduce_largest = [&] {
+      return U32(
+          ReduceEach(largest_ + first, [](I32 a, I32 b) { return I32(Max(U32(a), U32(b))); }));
+    };
+    for (int b = tile.blocks; b < first + kLanes; ++b) End(b, Stats());
+    Stats all;
+    all.largest = reduce_largest();
+    if (__builtin_expect(Any(all.largest >= uint32_t(kHugeBits)), 0)) {
+      for (int b = first; b < Min(first + kLanes, tile.blocks); ++b) {
+        End(b, Repair(values_ + tile.offsets[b], tile.length(b)));
+      }
+      all.largest = reduce_largest();
+    }
+    if (Stats::kHasLeast) {
+      all.least =
+          U32(ReduceEach(least_ + first, [](I32 a, I32 b) { return I32(Min(U32(a), U32(b))); }));
+    }
+    if (Stats::kHasMean) {
+      all.exponents = ReduceEach(exponents_ + first, [](I32 a, I32 b) { return a + b; });
+      all.nonzero = ReduceEach(nonzero_ + first, [](I32 a, I32 b) { return a + b; });
+    }
+    return all;
+  }
+
+  // Turns NaN into zero and infinities into the largest finite magnitude. Returns the statistics
+  // of the finite values.
+  static __attribute__((noinline)) Stats Repair(float* values, int length) {
+    Stats stats;
+    for (int i = 0; i < length; i += kLanes) {
+      I32 magnitude = MagnitudeBits(Load<F32>(values + i));
+      stats.Add(F32(magnitude & (magnitude < kHugeBits) & (LaneNumbers() < length - i)));
+    }
+    uint32_t largest = 0;
+    for (int lane = 0; lane < kLanes; ++lane) largest = Max<uint32_t>(largest, stats.largest[lane]);
+    for (int i = 0; i < length; ++i) {
+      uint32_t bits = Load<uint32_t>(values + i), magnitude = bits & 0x7FFFFFFF;
+      if (magnitude >= uint32_t(kHugeBits)) magnitude = magnitude > 0x7F800000 ? 0 : largest;
+      Store(values + i, IsSigned(kKind) ? (bits & 0x80000000) | magnitude : magnitude);
+    }
+    return stats;
+  }
+
+  const int bits_, top_;
+  const Array codes_, metas_;
+  const uint8_t* old_codes_ = nullptr;
+  // One entry for each block of the tile.
+  alignas(64) uint32_t meta_[kTileBlocks] = {}, bases_[kTileBlocks], steps_[kTileBlocks];
+  alignas(64) float units_[kTileBlocks] = {}, scales_[kTileBlocks];
+  alignas(64) int32_t counts_[kTileBlocks];
+  I32 largest_[kTileBlocks], least_[kTileBlocks] = {}, exponents_[kTileBlocks] = {},
+                             nonzero_[kTileBlocks] = {};
+  alignas(64) float values_[kScratchValues];
+  alignas(64) float dither_[kDitherShifts + kScratchValues + kLanes];
+  alignas(64) uint8_t bytes_[kScratchValues + kBytes];
+  alignas(64) uint8_t packed_[kScratchValues / 2 + kBytes];
+};
+
+}  // namespace
+}  // namespace quantopt

@@ -1,0 +1,120 @@
+// The innermost loops: a rule over a run of vectors, whose moments are floats or codes.
+#pragma once
+
+#include "job.h"
+#include "simd.h"
+#include "tiles.h"
+
+namespace quantopt {
+namespace {
+
+// A tile's float32 values. `out` takes the new parameters or the direction.
+struct Streams {
+  const float *grad, *param, *old[kMaxMoments];
+  float *out, *next[kMaxMoments];
+};
+
+// Steps one vector: the rule, and in place the parameters too.
+template <class R, bool kInPlace>
+struct Stepper {
+  const R rule;
+  const F32 rate, shrink;
+  const float *grad, *param;
+
+  QUANTOPT_INLINE Stepper(const float* scalars, const Streams& s)
+      : rule(scalars + sizeof(Common) / sizeof(float)),
+        rate(Splat(-Load<Common>(scalars).rate)),
+        shrink(Splat(-Load<Common>(scalars).shrink)),
+        grad(s.grad),
+        param(s.param) {}
+
+  // Steps the moments, and returns what belongs in `out`. Coded moments come and go decoded.
+  template <bool kCoded>
+  QUANTOPT_INLINE F32 Step(int64_t i, F32* m) const {
+    if (kCoded) R::FromCoded(m);
+    F32 result = rule.Step(Load<F32>(grad + i), m);
+    if (kCoded) R::ToCoded(m);
+    if (!kInPlace) return result;
+    F32 p = Load<F32>(param + i);
+    return p + Fma(rate, result, shrink * p);
+  }
+};
+
+template <class R, bool kCoded, bool kInPlace>
+__attribute__((noinline)) void StepVectors(const float* scalars, const Streams& streams,
+                                           int count) {
+  const Stepper<R, kInPlace> stepper(scalars, streams);
+  const Streams s = streams;
+  for (int i = 0; i < count; i += kLanes) {
+    F32 m[kMaxMoments];
+    for (int k = 0; k < R::kMoments; ++k) m[k] = Load<F32>(s.old[k] + i);
+    Store(s.out + i, stepper.template Step<kCoded>(i, m));
+    for (int k = 0; k < R::kMoments; ++k) Store(s.next[k] + i, m[k]);
+  }
+}
+
+// A last partial vector takes the same code through padded copies, so it gives the same bits.
+template <class R, bool kCoded>
+void StepValues(const Job& job, const Streams& s, int count) {
+  auto step = job.in_place ? StepVectors<R, kCoded, true> : StepVectors<R, kCoded, false>;
+  int whole = count / kLanes * kLanes, bytes = 4 * (count - whole);
+  if (whole > 0) step(job.scalars, s, whole);
+  if (bytes == 0) return;
+  float grad[kLanes] = {}, out[kLanes] = {}, m[kMaxMoments][kLanes] = {};
+  __builtin_memcpy(grad, s.grad + whole, bytes);
+  if (job.in_place) __builtin_memcpy(out, s.param + whole, bytes);
+  for (int k = 0; k < R::kMoments; ++k) __builtin_memcpy(m[k], s.old[k] + whole, bytes);
+  step(job.scalars, {grad, out, {m[0], m[1], m[2]}, out, {m[0], m[1], m[2]}}, kLanes);
+  __builtin_memcpy(s.out + whole, out, bytes);
+  for (int k = 0; k < R::kMoments; ++k) __builtin_memcpy(s.next[k] + whole, m[k], bytes);
+}
+
+// Decodes, steps and measures the whole vectors of each block. With `bypass`, `s.out` and every
+// block are aligned to vectors, and the direction is stored past the cache.
+template <class R, bool kInPlace, class... Coders>
+__attribute__((noinline)) void StepBlocks(const float* scalars, const Streams& s, const Tile& tile,
+                                          bool bypass, Coders&... coders) {
+  const Stepper<R, kInPlace> stepper(scalars, s);
+  float* const out = s.out;
+  for (int b = 0; b < tile.blocks; ++b) {
+    const int64_t start = tile.offsets[b], last = tile.offsets[b + 1] - kLanes;
+    auto step = [&](auto linear, auto... cursors) QUANTOPT_INLINE_LAMBDA {
+      for (int64_t i = start; i <= last; i += kLanes) {
+        F32 m[] = {cursors.Get(i, linear)...};
+        F32 result = stepper.template Step<true>(i, m);
+        if (!kInPlace && bypass) {
+          StorePastCache(out + i, result);
+        } else {
+          Store(out + i, result);
+        }
+        int k = 0;
+        (cursors.Put(i, m[k++]), ...);
+      }
+      (coders.End(b, cursors.stats), ...);
+    };
+    // The common case gets a loop of its own, with no branch in it and fewer values to hold.
+    if (stepper.rule.usual && (coders.IsLinear(b) && ...)) {
+      step(std::true_type(), coders.Begin(b)...);
+    } else {
+      step(std::false_type(), coders.Begin(b)...);
+    }
+  }
+}
+
+// Steps the values that end a block and fill no vector.
+template <class R, class... Coders>
+void StepTails(const Job& job, const Streams& s, const Tile& tile, Coders&... coders) {
+  for (int b = 0; b < tile.blocks; ++b) {
+    const int count = tile.length(b) % kLanes, start = tile.offsets[b + 1] - count;
+    if (count == 0) continue;
+    const float* param = job.in_place ? s.param + start : nullptr;
+    Streams tail = {
+        s.grad + start, param, {}, s.out + start, {coders.BeginTail(b, start, count)...}};
+    for (int k = 0; k < R::kMoments; ++k) tail.old[k] = tail.next[k];
+    StepValues<R, true>(job, tail, count);
+    (coders.EndTail(b, start, count), ...);
+  }
+}
+
+}  // namespace
+}  // namespace quantopt
