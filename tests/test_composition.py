@@ -1,22 +1,24 @@
-"""The optimizers inside Optax's wrappers, inside other libraries, and in checkpoints."""
+"""The optimizers inside Optax's wrappers and inside other libraries."""
 
-import pickle
+import functools
 
+import chex
 import equinox as eqx
-import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from cases import (
-    CORE,
+    CODECS,
     assert_close,
     assert_identical,
-    each_case,
+    each_backend,
+    each_codec,
+    init,
     make_params,
     noise_like,
+    normal,
     run,
     scan,
 )
@@ -34,6 +36,7 @@ WRAPPERS = {
     "schedule_free": lambda tx: optax.contrib.schedule_free(tx, 1e-2),
 }
 CONFIGS = {
+    "lion": {"learning_rate": 0.1, "codec": "4bit"},
     "lion8bit": {"learning_rate": 0.1},
     "sgd8bit": {"learning_rate": 0.1, "momentum": 0.9, "weight_decay": 0.1},
     "adamw8bit": {"learning_rate": {"schedule": "ramp", "learning_rate": 1, "warmup_steps": 4}},
@@ -52,9 +55,52 @@ def test_inside_a_wrapper(wrap):
     assert_close(run(wrap(quantopt.adamw8bit(1e-2)), params, grads).params, expected, 2e-3)
 
 
-def test_skipped_steps_leave_codes_alone():
+def required_arguments(name):
+    return {"sgd": (0.1, 0.9), "ope": (0.1, "warmup_cosine", 0.5, 4)}.get(name[:3], (0.1,))
+
+
+@pytest.mark.parametrize("name", [n for n in quantopt.alias.BY_NAME if not n.endswith("8bit")])
+def test_every_optimizer_keeps_its_types_inside_all_the_wrappers(name):
+    """Tracing is enough: a wrapper's ``cond`` and the ``scan`` both refuse a changed type."""
+    params = optax.LookaheadParams.init_synced(make_params())
+    for codec in CODECS:
+        tx = getattr(quantopt, name)(*required_arguments(name), codec=codec)
+        for wrapper in ("partition", "masked", "schedule_free", "multi_steps", "apply_if_finite"):
+            tx = WRAPPERS[wrapper](tx)
+        grads = noise_like(params.fast, steps=2)
+        end = jax.eval_shape(functools.partial(scan, optax.lookahead(tx, 2, 0.5)), params, grads)
+        assert optax.tree.get(end.state, "format") is not None
+
+
+@each_codec
+def test_frozen_leaves_take_no_state(codec):
+    ours = quantopt.adamw(1e-2, codec=codec)
+    params = {"dense": make_params()["dense"], "scale": normal((64, 128))}
+    end = run(WRAPPERS["partition"](ours), params, noise_like(params, steps=2))
+    alone = jax.eval_shape(ours.init, params["dense"])
+    assert [x.shape for x in jax.tree.leaves(end.state)] == [
+        x.shape for x in jax.tree.leaves(alone)
+    ]
+    assert_identical(end.params["scale"], params["scale"])
+
+
+@each_codec
+@each_backend
+def test_a_bad_step_leaves_the_state_as_it_was(backend, codec):
+    tx = optax.apply_if_finite(quantopt.adamw(0.1, codec=codec, backend=backend), 3)
+    params = normal((21, 203))
+    update = jax.jit(tx.update, donate_argnums=1)
+    _, state = update(params, init(tx, params), params)
+    before = jax.tree.map(np.array, state.inner_state)
+    updates, state = update(np.where(params > 3, np.nan, params), state, params)
+    assert not np.any(updates)
+    assert_identical(state.inner_state, before)
+
+
+@each_backend
+def test_skipped_steps_leave_codes_alone(backend):
     params = jnp.ones(4096, jnp.bfloat16)
-    tx = optax.apply_if_finite(optax.MultiSteps(quantopt.lion8bit(0.1), 4), 3)
+    tx = optax.apply_if_finite(optax.MultiSteps(quantopt.lion8bit(0.1, backend=backend), 4), 3)
     update, state = jax.jit(tx.update), tx.init(params)
     for i in range(4):
         updates, after = update(params.at[0].set(jnp.nan), state, params)
@@ -86,6 +132,16 @@ def test_jax_settings_change_nothing(setting):
     assert_close(found, expected, 1e-2)
 
 
+def test_a_changed_rate_or_beta_compiles_nothing_with_codes():
+    tx, params = optax.inject_hyperparams(quantopt.lion8bit)(1e-3), np.zeros(4096, np.float32)
+    ones = np.ones_like(params)
+    update = jax.jit(chex.assert_max_traces(lambda g, state: tx.update(g, state, params), n=1))
+    _, state = update(ones, init(tx, params))
+    for rate, b1, expected in [(0.5, 0.999, -0.5), (0.25, 0.5, 0.25)]:
+        changed = optax.tree.set(state, learning_rate=jnp.float32(rate), b1=jnp.float32(b1))
+        assert_identical(update(-ones, changed)[0], expected * ones)
+
+
 def test_injected_hyperparameters_explain_their_traps():
     params = jnp.ones(4096, jnp.bfloat16)
     with pytest.raises(TypeError, match="hyperparam_dtype"):
@@ -101,8 +157,7 @@ def test_injected_hyperparameters_explain_their_traps():
 
 @pytest.mark.parametrize("name", quantopt.alias.BY_NAME)
 def test_every_optimizer_takes_traced_hyperparameters(name):
-    build = getattr(quantopt, name)
-    args = {"sgd": (0.1, 0.9), "ope": (0.1, "warmup_cosine", 0.5, 4)}.get(name[:3], (0.1,))
+    build, args = getattr(quantopt, name), required_arguments(name)
     params = make_params()["dense"]["bias"]
     grads = noise_like(params, steps=8)
     injected = run(optax.inject_hyperparams(build)(*args), params, grads).params
@@ -153,40 +208,3 @@ def test_equinox():
         for tx in (quantopt.lion8bit(0.1, mask=mask), optax.lion(0.1, mask=mask))
     )
     assert_close(ours, twin)
-
-
-def through_orbax(state, target, folder):
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder / "state", state)
-        checkpointer.wait_until_finished()
-        return checkpointer.restore(folder / "state", target)
-
-
-@each_case(CORE)
-def test_a_restored_run_continues_bit_for_bit(case, tmp_path):
-    tx, params = case.make(codec="8bit"), make_params()
-    five = jax.jit(lambda p, s: scan(tx, p, noise_like(params, steps=5), state=s)[:2])
-    params, state = five(params, tx.init(params))
-    target = tx.init(params)
-    for restored in (
-        through_orbax(state, target, tmp_path),
-        flax.serialization.from_bytes(target, flax.serialization.to_bytes(state)),
-        pickle.loads(pickle.dumps(state)),
-    ):
-        assert_identical(five(params, restored), five(params, state))
-
-
-@pytest.mark.parametrize(
-    "spoil",
-    [
-        lambda s, p: quantopt.adam(1.0).init(p),
-        lambda s, p: quantopt.adam(1.0, codec=quantopt.Blockwise(block_size=64)).init(p),
-        lambda s, p: optax.tree.cast(s, jnp.bfloat16),
-        lambda s, p: quantopt.adam8bit(1.0).init({"w": p["w"].T}),
-    ],
-    ids=["codec", "block_size", "cast", "reshaped"],
-)
-def test_other_state_is_never_misread(spoil):
-    tx, params = quantopt.adam8bit(1.0), {"w": np.ones((8, 1024), np.float32)}
-    with pytest.raises(ValueError, match=r"params\['w'\].*convert_state"):
-        tx.update(params, spoil(tx.init(params), params), params)

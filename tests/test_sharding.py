@@ -80,20 +80,23 @@ def _on_one_device(codec, shape):
 
 def assert_as_on_one_device(leaves, params, state, codec="8bit"):
     params, state = jax.device_get((params, cases.inner(state)))
+    noise, spread = (0.3, 0.8) if codec == "4bit" else (0.03, 0.1)
     for name, start in values(leaves).items():
         one = _on_one_device(codec, start.shape)
         coded = cases.is_coded(cases.inner(one.state).mu["w"])
         assert cases.is_coded(state.mu[name]) == coded, name
         # The dither depends on a block's number in its shard, so codes may round the other way.
         error = cases.relative_error(params[name] - start, one.params["w"] - start)
-        assert error < (0.03 if coded else 1e-4), name
+        assert error < (noise if coded else 1e-4), name
         if coded:
-            found = cases.moments(ADAMW.rule, state, lambda tree, name=name: tree[name])
-            wanted = cases.moments(ADAMW.rule, one.state, lambda tree: tree["w"])
+            found = cases.moments(
+                ADAMW.rule, state, lambda tree, name=name: tree[name], start.shape
+            )
+            wanted = cases.moments(ADAMW.rule, one.state, lambda tree: tree["w"], start.shape)
             # Both measures weigh every value alike, however small its gradient.
             ratios = [m["mu"] / np.sqrt(m["nu"]) for m in (found, wanted)]
-            assert cases.relative_error(*ratios) < 0.03, name
-            assert np.sqrt(np.mean(np.log(found["nu"] / wanted["nu"]) ** 2)) < 0.1, name
+            assert cases.relative_error(*ratios) < noise, name
+            assert np.sqrt(np.mean(np.log(found["nu"] / wanted["nu"]) ** 2)) < spread, name
 
 
 def assert_holds_its_share(state, leaves, mesh):
@@ -151,6 +154,19 @@ def test_usual_splits_need_no_communication(leaves, kinds, backend, path, jit_in
     mesh = make_mesh(kinds)
     with jax.set_mesh(mesh):
         check(leaves, mesh, path, backend=backend, jit_init=jit_init)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "backend", "path"), [("aa", "auto", "apply_gradients"), ("ee", "xla", "update")]
+)
+def test_4bit_codes_are_split_with_their_values(kinds, backend, path):
+    leaves = {"both": EVEN["both"], "67 a shard": ((8, 536), P(None, XY))}
+    check(leaves, make_mesh(kinds), path, codec="4bit", backend=backend)
+
+
+@pytest.mark.parametrize("kinds", ["aa", "ee"])
+def test_a_split_may_part_the_two_codes_of_a_byte(kinds):
+    check({"64/8": AWKWARD["64/8"]}, make_mesh(kinds), codec="4bit", even=False)
 
 
 @pytest.mark.parametrize("kinds", ["aa", "ee"])
