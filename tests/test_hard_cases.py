@@ -113,10 +113,7 @@ class TestValues:
         assert np.isfinite(ours.updates[finite]).all()
         np.testing.assert_array_equal(np.sign(ours.updates[finite]), np.sign(twin.updates[finite]))
 
-    def test_loud_neighbours_do_not_blow_up_adam_steps(self, backend, codec, request):
-        missed_at_4_bits(
-            request, codec, "rounding noise makes the largest step 1.7 times the twin's"
-        )
+    def test_loud_neighbours_do_not_blow_up_adam_steps(self, backend, codec):
         grads = NOISE.copy()
         grads[:, ::32] *= 1000
         ours, twin = both(ADAM, backend, codec, grads)
@@ -294,8 +291,8 @@ def test_a_leaf_past_32_bit_indices_is_right_in_its_last_block():
 @each_case(CORE)
 def test_rounding_noise_never_feeds_on_itself(case, backend, codec, request):
     """Blocks that span 30 decades have coarse grids, on which noise could grow without bound."""
-    if case.name != "sgd":
-        missed_at_4_bits(request, codec, "the largest moment is 5 to 10 times the twin's")
+    if case.name == "adamw":
+        missed_at_4_bits(request, codec, "the largest second moment is 13 times the twin's")
     grads = NOISE * np.float32(10.0 ** (-30 * np.random.default_rng(2).random(SIZE)))
     ours, twin = both(case, backend, codec, grads)
     for name, value in moments(case.rule, ours.state, shape=(SIZE,)).items():

@@ -160,7 +160,11 @@ def test_offsets_of_a_huge_leaf_do_not_wrap(triton_modules):
     offsets = re.findall(r"tt\.addptr.*ptr<(?:i8|bf16)>>, tensor<\w+x(i\d+)>", triton_modules[0])
     assert len(offsets) == 5 and set(offsets) == {"i64"}
     # Here Pallas would give the codes signed 32-bit offsets.
-    assert not TRITON.search(lowered(tx, shape=(2**15 + 8, 2**16)))
+    awkward = (2**15 + 8, 2**16)
+    with pytest.warns(RuntimeWarning, match=r"cannot address a shard of shape \(32776, 65536\)"):
+        assert not TRITON.search(lowered(tx, shape=awkward))
+    with pytest.raises(ValueError, match="Split that leaf"):
+        lowered(quantopt.lion8bit(1e-3, backend="pallas"), shape=awkward)
 
 
 @pytest.mark.parametrize("in_place", [False, True])

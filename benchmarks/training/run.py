@@ -72,8 +72,11 @@ def train(args: argparse.Namespace) -> None:
         for seed, rule, codec in itertools.product(args.seeds, args.rules, args.codecs):
             peak = args.learning_rate or task.learning_rates[rule]
             wanted = (name, rule, codec, seed, trainer.settings(rule, peak))
-            done = [(r.task, r.rule, r.codec, r.seed, r.settings) for r in results.read(args.results)]
-            if wanted in done and not args.redo:
+            runs = results.read(args.results)
+            if (
+                wanted in [(r.task, r.rule, r.codec, r.seed, r.settings) for r in runs]
+                and not args.redo
+            ):
                 continue
             run = trainer.run(rule, codec, seed, peak)
             results.append(args.results, run)

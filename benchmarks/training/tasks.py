@@ -50,7 +50,7 @@ class Recipe:
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """The peak ``learning_rates``, by rule, were each chosen on the float32 twin alone."""
+    """Each peak in ``learning_rates`` is the better of two for the float32 twin, on seed 100."""
 
     title: str
     load: Callable[[Sources], Problem]
@@ -100,7 +100,7 @@ TASKS = {
         "Word-level transformer from scratch",
         _language_model,
         Recipe(800, 8, held_out=1536, curve_held_out=128, curve_points=10, held_out_batch=16),
-        {"lion": 3e-4, "sgd": 0.1, "adamw": 3e-3},
+        {"lion": 3e-4, "sgd": 0.1, "adamw": 1e-3},
     ),
     "conv": Task(
         "Convolutional classifier",
@@ -112,6 +112,6 @@ TASKS = {
         "DistilGPT-2 fine-tune",
         _fine_tune,
         Recipe(36, 2, held_out=64, curve_held_out=8, curve_points=4, held_out_batch=8),
-        {"lion": 2e-5, "sgd": 3e-3, "adamw": 1e-4},
+        {"lion": 6e-5, "sgd": 1e-2, "adamw": 1e-4},
     ),
 }

@@ -93,6 +93,7 @@ class _Route:
         backend: The back end on every platform, or ``"auto"`` for the next two.
         on_cpu: The back end for a CPU.
         on_cuda: The back end for an NVIDIA GPU.
+        has_gpu: Whether the step may be compiled for one.
     """
 
     backend: str
@@ -100,6 +101,7 @@ class _Route:
     on_cuda: str = "xla"
     isa: str = ""
     interpret: bool = False
+    has_gpu: bool = False
 
 
 def _route(plan: Plan, x: Operands, backend: str) -> _Route:
@@ -130,7 +132,7 @@ def _route(plan: Plan, x: Operands, backend: str) -> _Route:
         _warn_once(gpu_problem)
     # XLA fuses float state with the code around it, which a kernel of ours would only prevent.
     on_cuda = "pallas" if x.metas and not gpu_problem else "xla"
-    return _Route("auto", "xla" if problem else "cpu", on_cuda, isa)
+    return _Route("auto", "xla" if problem else "cpu", on_cuda, isa, has_gpu=gpu is not None)
 
 
 def fused_step(plan: Plan, x: Operands, backend: str) -> Results:
@@ -156,7 +158,19 @@ batching.defvectorized(_only_at_home)
 mlir.register_lowering(_only_at_home, _lower_at_home)
 
 
+def _route_for_shard(route: _Route, x: Operands) -> _Route:
+    if "pallas" not in (route.backend, route.on_cuda) or pallas.addressable(x):
+        return route
+    problem = f"Pallas cannot address a shard of shape {x.grad.shape}"
+    if route.backend == "pallas":
+        raise ValueError(f"{problem}. Split that leaf over more devices, or use backend='auto'.")
+    if route.has_gpu:
+        _warn_once(problem)
+    return dataclasses.replace(route, on_cuda="xla")
+
+
 def _local_step(plan: Plan, route: _Route, x: Operands) -> Results:
+    route = _route_for_shard(route, x)
     kernels = {
         "xla": functools.partial(xla.step, plan),
         "cpu": functools.partial(cpu.step, plan, isa=route.isa),

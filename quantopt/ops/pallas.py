@@ -17,7 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from quantopt.ops import xla
 from quantopt.ops.blocks import MAX_BLOCK, Layout, ceil_div
 from quantopt.ops.codecs import Kind
 from quantopt.ops.step import Blocks, Operands, Plan, Results, block_step
@@ -47,12 +46,17 @@ def interpreted() -> bool:
     return os.environ.get(INTERPRET_VARIABLE, "0") not in ("", "0")
 
 
-def _addressable(layout: Layout, x: Operands) -> bool:
+def _layout(x: Operands) -> Layout:
+    return x.layout if x.metas else Layout.choose(x.grad.shape or (1,), _FLOAT_BLOCK, 8)
+
+
+def addressable(x: Operands) -> bool:
     """Whether every offset fits its type.
 
     Pallas takes 64-bit offsets only for arrays of over 2**32 bytes, and Triton reads the 32-bit
     ones as signed. Between the two, the codes' offsets would turn negative.
     """
+    layout = _layout(x)
     wraps = any(2**31 < a.size <= 2**32 // a.dtype.itemsize for a in x.moments)
     blocks = layout.segments * layout.blocks_per_segment
     return not wraps and max(layout.segment, blocks) < 2**31 - MAX_BLOCK
@@ -67,13 +71,11 @@ def _quieten_deprecation() -> None:
 
 
 def step(plan: Plan, x: Operands, interpret: bool = False) -> Results:
-    """Steps one leaf, which must not be empty."""
+    """Steps one leaf, which must not be empty and must be :func:`addressable`."""
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import triton
 
-    layout = x.layout if x.metas else Layout.choose(x.grad.shape or (1,), _FLOAT_BLOCK, 8)
-    if not _addressable(layout, x):
-        return xla.step(plan, x)
+    layout = _layout(x)
     _quieten_deprecation()
     width = pl.next_power_of_2(layout.block)
     tile = (max(_TILE_VALUES // width, 1), width)
