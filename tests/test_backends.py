@@ -213,6 +213,13 @@ def test_results_do_not_depend_on_the_number_of_threads():
     assert serial == parallel
 
 
+@pytest.mark.parametrize("columns", [512, 515], ids=["aligned", "ragged"])
+def test_a_direction_too_large_for_the_cache_arrives_whole(isa, columns):
+    leaf = normal((600, columns))
+    tx = quantopt.sgd8bit(0.5, 0.9, backend="cpu")
+    assert_identical(jax.jit(tx.update)(leaf, init(tx, leaf))[0], -0.5 * leaf)
+
+
 def call_handler(**changes):
     """Calls the handler for one step of 8-bit momentum, with these parts of the call replaced."""
     assert cpu.load().problem is None
