@@ -104,7 +104,8 @@ uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Ty
 }  // namespace
 
 int main() {
-  const int64_t layouts[][2] = {{1, 1}, {65, 65}, {96, 96}, {192, 64}, {256, 128}, {301, 16}, {5000, 4096}};
+  const int64_t layouts[][2] = {{1, 1},     {65, 65},  {96, 96},    {192, 64},
+                                {256, 128}, {301, 16}, {5000, 4096}};
   for (const RuleEntry* rule = QUANTOPT_TABLE; rule->name; ++rule) {
     for (int bits = 0; bits <= (rule->moments ? 8 : 0); bits += 4) {
       for (auto [segment, block] : layouts) {

@@ -86,11 +86,14 @@ void StepCodedTiles(const Job& job, int64_t first, int64_t last, Coders&... code
       if (has_tails) StepTails<R>(job, s, tile, coders...);
     });
     (coders.ChooseGrids(tile), ...);
-    // The first moment's encoder fetches the next gradients, and any other's the second array.
     Prefetcher grads(job.grad.in, Width(job.grad.type), tile.start);
     Prefetcher others(other_memory, Width(other.type), tile.start);
-    int k = 0;
-    (coders.Encode(tile, k++ == 0 ? grads : others), ...);
+    if constexpr (sizeof...(Coders) == 1) {
+      (coders.Encode(tile, grads, others), ...);
+    } else {
+      int k = 0;
+      (coders.Encode(tile, k++ == 0 ? grads : others), ...);
+    }
   }
   if (bypass) FinishStoresPastCache();
 }

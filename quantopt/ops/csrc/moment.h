@@ -37,6 +37,7 @@ class CodedMoment {
   CodedMoment(const Job& job, int index)
       : bits_(job.bits),
         top_(TopCode(kKind, job.bits)),
+        usual_(job.block == 2 * kHalf && job.segment % job.block == 0),
         codes_(job.moments[index]),
         metas_(job.metas[index]) {
     for (int i = 0; i < kDitherShifts + job.block + 4 * kLanes; i += kLanes) {
@@ -104,7 +105,8 @@ class CodedMoment {
     CopyWords(metas_.out + 4 * tile.first_block, meta_, tile.blocks);
   }
 
-  void Encode(const Tile& tile, Prefetcher ahead) {
+  template <class... Prefetchers>
+  void Encode(const Tile& tile, Prefetchers... ahead) {
     uint8_t* stored = reinterpret_cast<uint8_t*>(codes_.out) + Start(tile);
     uint8_t* codes = bits_ == 8 ? stored : bytes_;
     using Codes = Narrowed<kSigned>;
@@ -121,8 +123,8 @@ class CodedMoment {
           auto one = [&](int64_t at) {
             return to_codes(Load<F32>(values_ + start + at), Load<F32>(dither + at));
           };
-          ahead.Fetch(start + i, 4 * kLanes);
-          own.Fetch(start + i, 4 * kLanes);
+          (ahead.Fetch(start + i, 4 * kLanes), ...);
+          own.Fetch(start + i, 1);
           Codes all =
               Narrow<kSigned>(one(i), one(i + kLanes), one(i + 2 * kLanes), one(i + 3 * kLanes));
           return Max(Min(all, top), least);
@@ -168,9 +170,17 @@ class CodedMoment {
   // A byte pairs a 4-bit code with the one half its block further on. Both directions run over
   // the end of each half, into room that is written afterwards.
   void Unpack(const Tile& tile, const uint8_t* stored) {
+    auto widen = [](Bytes nibbles) { return IsSigned(kKind) ? (nibbles ^ 8) - 8 : nibbles; };
+    if (usual_) {
+      for (int i = 0, size = tile.packed_size; i < size; i += kBytes) {
+        Bytes pairs = Load<Bytes>(stored + i);
+        Store(bytes_ + LowCode(i), widen(pairs & 15));
+        Store(bytes_ + LowCode(i) + kHalf, widen(pairs >> 4));
+      }
+      return;
+    }
     __builtin_memcpy(packed_, stored, tile.packed_size);
     const uint8_t* from = packed_;
-    auto widen = [](Bytes nibbles) { return IsSigned(kKind) ? (nibbles ^ 8) - 8 : nibbles; };
     for (int b = 0; b < tile.blocks; ++b) {
       const int half = (tile.length(b) + 1) / 2;
       uint8_t* to = bytes_ + tile.offsets[b];
@@ -182,6 +192,13 @@ class CodedMoment {
   }
 
   void Pack(const Tile& tile, uint8_t* stored) {
+    if (usual_) {
+      for (int i = 0, size = tile.packed_size; i < size; i += kBytes) {
+        Store(stored + i, (Load<Bytes>(bytes_ + LowCode(i)) & 15) |
+                              Load<Bytes>(bytes_ + LowCode(i) + kHalf) << 4);
+      }
+      return;
+    }
     uint8_t* to = packed_;
     for (int b = 0; b < tile.blocks; ++b) {
       const int half = (tile.length(b) + 1) / 2;
@@ -239,7 +256,12 @@ class CodedMoment {
     return stats;
   }
 
+  // In blocks of 2 * kHalf codes, the place of the code in the low half of byte `i`.
+  static constexpr int kHalf = 32;
+  static constexpr int LowCode(int i) { return i + (i & -kHalf); }
+
   const int bits_, top_;
+  const bool usual_;  // Every block is full, and has the usual size for 4 bits.
   const Array codes_, metas_;
   const uint8_t* old_codes_ = nullptr;
   // One entry for each block of the tile.

@@ -62,8 +62,9 @@ struct Tile {
 // one that reads gradients and parameters, and without this the bus would idle during the others.
 class Prefetcher {
  public:
+  // With no memory it asks for itself, which costs less than a branch or a bad address.
   Prefetcher(const void* memory, int width, int64_t start)
-      : base_(memory ? uintptr_t(memory) + (start + kAhead) * width : 0),
+      : base_(memory ? uintptr_t(memory) + (start + kAhead) * width : uintptr_t(this)),
         width_(memory ? width : 0) {}
 
   QUANTOPT_INLINE void Fetch(int64_t from, int count) const {
