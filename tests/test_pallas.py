@@ -186,3 +186,25 @@ def test_xla_temporaries_stay_small():
     step = jax.jit(lambda p, s, g: quantopt.apply_gradients(tx, g, s, p), donate_argnums=(0, 1))
     memory = step.lower(params, state, params).compile(QUICK).memory_analysis()
     assert memory.temp_size_in_bytes < quantopt.memory_report(state).nbytes / 4
+
+
+@pytest.mark.parametrize("wrap", ["vmap", "shard_map", "explicit mesh"])
+def test_another_platforms_step_is_traced_only_for_an_export(wrap, monkeypatch):
+    tx, traced, original = quantopt.adamw8bit(1e-3), [], xla.step
+    monkeypatch.setattr(xla, "step", lambda *args: traced.append(args) or original(*args))
+    kind = jax.sharding.AxisType.Auto if wrap == "vmap" else jax.sharding.AxisType.Explicit
+    mesh, rows = jax.make_mesh((2,), ("x",), (kind,)), jax.P("x")
+    param = jax.device_put(np.ones((2, 40, 136 + len(wrap)), "f4"), jax.NamedSharding(mesh, rows))
+
+    def step(param):
+        return quantopt.apply_gradients(tx, param, tx.init(param), param)[0]
+
+    wrapped = {
+        "vmap": jax.vmap(step),
+        "shard_map": jax.shard_map(step, mesh=mesh, in_specs=rows, out_specs=rows),
+        "explicit mesh": step,
+    }
+    staged = jax.jit(wrapped[wrap]).trace(param)
+    assert "quantopt_step" in staged.lower().as_text()
+    assert bool(traced) == (wrap == "vmap")  # Batching has to look inside.
+    assert "quantopt_step" not in staged.lower(lowering_platforms=("tpu",)).as_text() and traced

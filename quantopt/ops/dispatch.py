@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from quantopt.ops import cpu, pallas, sharding, xla
+from quantopt.ops import cpu, deferred, pallas, sharding, xla
 from quantopt.ops.step import Operands, Plan, Results
 
 BACKENDS = ("auto", "cpu", "pallas", "xla")
@@ -180,9 +180,10 @@ def _local_step(plan: Plan, route: _Route, x: Operands) -> Results:
         x = x._replace(step_count=_only_at_home.bind(x.step_count, backend=route.backend))
     if route.backend != "auto":
         return kernels[route.backend](x)
-    return lax.platform_dependent(
-        x, cpu=kernels[route.on_cpu], cuda=kernels[route.on_cuda], default=kernels["xla"]
-    )
+    others = {"cuda": kernels[route.on_cuda], "default": kernels["xla"]}
+    if not route.has_gpu and jax.default_backend() == "cpu":  # Only an export would need them.
+        others = {name: functools.partial(deferred.step, plan, f) for name, f in others.items()}
+    return lax.platform_dependent(x, cpu=kernels[route.on_cpu], **others)
 
 
 def _step(plan: Plan, route: _Route, x: Operands) -> Results:

@@ -92,8 +92,10 @@ __attribute__((noinline)) void StepBlocks(const float* scalars, const Streams& s
       }
       (coders.End(b, cursors.stats), ...);
     };
-    // The common case gets a loop of its own, with no branch in it and fewer values to hold.
-    if (stepper.rule.usual && (coders.IsLinear(b) && ...)) {
+    // Each case is compiled as a loop of its own, with no branch in it and fewer values to hold.
+    if (!stepper.rule.usual) {
+      step(std::false_type(), coders.Begin(b)...);
+    } else if ((coders.IsLinear(b) && ...)) {
       step(std::true_type(), coders.Begin(b)...);
     } else {
       step(std::false_type(), coders.Begin(b)...);
