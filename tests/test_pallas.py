@@ -192,9 +192,10 @@ def test_xla_temporaries_stay_small():
 def test_another_platforms_step_is_traced_only_for_an_export(wrap, monkeypatch):
     tx, traced, original = quantopt.adamw8bit(1e-3), [], xla.step
     monkeypatch.setattr(xla, "step", lambda *args: traced.append(args) or original(*args))
-    kind = jax.sharding.AxisType.Auto if wrap == "vmap" else jax.sharding.AxisType.Explicit
-    mesh, rows = jax.make_mesh((2,), ("x",), (kind,)), jax.P("x")
-    param = jax.device_put(np.ones((2, 40, 136 + len(wrap)), "f4"), jax.NamedSharding(mesh, rows))
+    mesh, rows = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,)), jax.P("x")
+    param = np.ones((2, 40, 136 + len(wrap)), np.float32)  # A shape that nothing has traced yet.
+    if wrap != "vmap":
+        param = jax.device_put(param, jax.NamedSharding(mesh, rows))
 
     def step(param):
         return quantopt.apply_gradients(tx, param, tx.init(param), param)[0]

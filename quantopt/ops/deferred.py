@@ -42,7 +42,7 @@ def step(plan: Plan, kernel: Callable[[Operands], Results], x: Operands) -> Resu
     leaves, tree = jax.tree.flatten(x)
 
     def flat(*leaves: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(kernel(tree.unflatten(leaves)))
+        return jax.tree.leaves(kernel(jax.tree.unflatten(tree, leaves)))
 
     out = jax.typeof(x.param) if plan.in_place else jax.typeof(x.grad).update(dtype=jnp.dtype("f4"))
     types = [out, *map(jax.typeof, x.moments + x.metas)]
