@@ -113,7 +113,7 @@ def main() -> None:
         "--text", type=Path, metavar="FILE", help="plain text; default: Python's language reference"
     )
     parser.add_argument(
-        "--steps", type=_between(2, 2**31 - 1), default=1400, help="default: %(default)s"
+        "--steps", type=_between(2, 2**31 - 1), default=800, help="default: %(default)s"
     )
     parser.add_argument(
         "--seed", type=_between(0, 2**32 - 1), default=0, help="for the weights and the batches"
