@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -24,8 +25,8 @@ def value_at(value: optax.ScalarOrSchedule, count: jax.Array) -> Any:
     value = value(count) if callable(value) else value
     if isinstance(value, int | float):
         return value
-    if jnp.ndim(value):
-        raise ValueError(f"A schedule must return a scalar, got shape {jnp.shape(value)}.")
+    if np.ndim(value):
+        raise ValueError(f"A schedule must return a scalar, got shape {np.shape(value)}.")
     return jnp.asarray(value, jnp.float32)
 
 

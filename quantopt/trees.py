@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import GetAttrKey, KeyPath, PyTreeDef, keystr
 
 
@@ -75,7 +76,7 @@ def mask_leaves(mask: Any, params: Any) -> list[bool]:
         mask = mask(params)
 
     def spread(flag: Any, subtree: Any) -> list[bool]:
-        if isinstance(flag, jax.core.Tracer) or jnp.ndim(flag):
+        if isinstance(flag, jax.core.Tracer) or np.ndim(flag):
             raise TypeError(
                 f"mask must hold one True or False for a leaf, got {flag!r}. With "
                 "optax.inject_hyperparams, name the mask in static_args."

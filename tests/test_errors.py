@@ -194,9 +194,10 @@ def test_bad_mask(error, mask):
         trace_step(quantopt.lion(0.1, mask=mask))
 
 
-def test_a_schedule_that_returns_an_array():
+@pytest.mark.parametrize("value", [np.ones(2), [1.0, 1.0]], ids=["array", "list"])
+def test_a_schedule_that_returns_several_values(value):
     with pytest.raises(ValueError, match="schedule must return a scalar"):
-        trace_step(quantopt.lion(lambda count: jnp.ones(2)))
+        trace_step(quantopt.lion(lambda count: value))
 
 
 @pytest.mark.parametrize("value", [0.0, -2.0, np.inf, np.nan])
