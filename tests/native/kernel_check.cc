@@ -71,7 +71,7 @@ struct Buffer {
 
 uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Type type,
              bool in_place, bool corrupt) {
-  const int64_t segments = 3 + 3000 / segment, size = segments * segment;
+  const int64_t segments = 3 + 5000 / segment, size = segments * segment;
   const int64_t blocks = segments * ((segment + block - 1) / block);
   const int64_t stored = bits == 4 ? segments * ((segment + 1) / 2) : size;
   const bool signs = !std::strcmp(rule.name, "lion");

@@ -79,21 +79,20 @@ void StepCodedTiles(const Job& job, int64_t first, int64_t last, Coders&... code
   const Array& other = job.param.in ? job.param : job.direction;
   const char* other_memory = job.param.in ? other.in : bypass ? nullptr : other.out;
   for (Tile tile(job, first); tile.Advance(job, last);) {
+    // Each pass fetches one array. A direction that bypasses the cache keeps the first one busy.
+    const Prefetcher none, grads(job.grad.in, Width(job.grad.type), tile.start);
+    const Prefetcher others(other_memory, Width(other.type), tile.start);
+    const Prefetcher while_stepping = other_memory ? grads : none;
+    const Prefetcher while_encoding = other_memory ? others : grads;
     (coders.Open(tile), ...);
     Streams s = {};
     StepTile(job, tile, s, scratch, [&] {
-      step_blocks(job.scalars, s, tile, bypass, coders...);
+      step_blocks(job.scalars, s, tile, bypass, while_stepping, coders...);
       if (has_tails) StepTails<R>(job, s, tile, coders...);
     });
     (coders.ChooseGrids(tile), ...);
-    Prefetcher grads(job.grad.in, Width(job.grad.type), tile.start);
-    Prefetcher others(other_memory, Width(other.type), tile.start);
-    if constexpr (sizeof...(Coders) == 1) {
-      (coders.Encode(tile, grads, others), ...);
-    } else {
-      int k = 0;
-      (coders.Encode(tile, k++ == 0 ? grads : others), ...);
-    }
+    int k = 0;
+    (coders.Encode(tile, k++ == 0 ? while_encoding : none), ...);
   }
   if (bypass) FinishStoresPastCache();
 }

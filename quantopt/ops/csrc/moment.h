@@ -105,8 +105,7 @@ class CodedMoment {
     CopyWords(metas_.out + 4 * tile.first_block, meta_, tile.blocks);
   }
 
-  template <class... Prefetchers>
-  void Encode(const Tile& tile, Prefetchers... ahead) {
+  void Encode(const Tile& tile, const Prefetcher ahead) {
     uint8_t* stored = reinterpret_cast<uint8_t*>(codes_.out) + Start(tile);
     uint8_t* codes = bits_ == 8 ? stored : bytes_;
     using Codes = Narrowed<kSigned>;
@@ -123,7 +122,7 @@ class CodedMoment {
           auto one = [&](int64_t at) {
             return to_codes(Load<F32>(values_ + start + at), Load<F32>(dither + at));
           };
-          (ahead.Fetch(start + i, 4 * kLanes), ...);
+          ahead.Fetch(start + i, 4 * kLanes);
           own.Fetch(start + i, 1);
           Codes all =
               Narrow<kSigned>(one(i), one(i + kLanes), one(i + 2 * kLanes), one(i + 3 * kLanes));

@@ -73,13 +73,14 @@ void StepValues(const Job& job, const Streams& s, int count) {
 // block are aligned to vectors, and the direction is stored past the cache.
 template <class R, bool kInPlace, class... Coders>
 __attribute__((noinline)) void StepBlocks(const float* scalars, const Streams& s, const Tile& tile,
-                                          bool bypass, Coders&... coders) {
+                                          bool bypass, const Prefetcher ahead, Coders&... coders) {
   const Stepper<R, kInPlace> stepper(scalars, s);
   float* const out = s.out;
   for (int b = 0; b < tile.blocks; ++b) {
     const int64_t start = tile.offsets[b], last = tile.offsets[b + 1] - kLanes;
     auto step = [&](auto linear, auto... cursors) QUANTOPT_INLINE_LAMBDA {
       for (int64_t i = start; i <= last; i += kLanes) {
+        ahead.Fetch(i, kLanes);
         F32 m[] = {cursors.Get(i, linear)...};
         F32 result = stepper.template Step<true>(i, m);
         if (!kInPlace && bypass) {

@@ -7,7 +7,9 @@
 namespace quantopt {
 namespace {
 
-constexpr int kTileValues = 1024;  // A larger block is a tile by itself.
+// Grids are chosen a block to a lane, so a tile has at least a usual block for each. A block
+// that is larger than this is a tile by itself.
+constexpr int kTileValues = kLanes > 8 ? 128 * kLanes : 1024;
 constexpr int kTileBlocks = 16;
 constexpr int kScratchValues = kMaxBlock + 4 * kLanes;  // Reads may run over a block's end.
 
@@ -58,23 +60,22 @@ struct Tile {
   int64_t column_;  // Where the next block starts in its segment.
 };
 
-// Asks for an array's memory ahead of a tile, a little with each block. The rule's loop is the only
-// one that reads gradients and parameters, and without this the bus would idle during the others.
+// Asks for an array's memory a tile ahead, a little at a time, so that the bus never idles while
+// the core computes. It fills the L2 cache, which measured faster than filling L1.
 class Prefetcher {
  public:
   // With no memory it asks for itself, which costs less than a branch or a bad address.
+  Prefetcher() : base_(uintptr_t(this)), width_(0) {}
   Prefetcher(const void* memory, int width, int64_t start)
-      : base_(memory ? uintptr_t(memory) + (start + kAhead) * width : uintptr_t(this)),
-        width_(memory ? width : 0) {}
+      : base_(uintptr_t(memory) + (start + kTileValues) * width), width_(width) {}
 
   QUANTOPT_INLINE void Fetch(int64_t from, int count) const {
     for (int i = 0; i < count; i += 16) {
-      __builtin_prefetch(reinterpret_cast<const void*>(base_ + (from + i) * width_));
+      __builtin_prefetch(reinterpret_cast<const void*>(base_ + (from + i) * width_), 0, 2);
     }
   }
 
  private:
-  static constexpr int kAhead = kTileValues;  // Values. Farther measured slower.
   uintptr_t base_;
   int width_;
 };
