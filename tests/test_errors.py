@@ -194,10 +194,12 @@ def test_bad_mask(error, mask):
         trace_step(quantopt.lion(0.1, mask=mask))
 
 
-@pytest.mark.parametrize("value", [np.ones(2), [1.0, 1.0]], ids=["array", "list"])
-def test_a_schedule_that_returns_several_values(value):
+@pytest.mark.parametrize(
+    "ones", [jnp.ones, np.ones, lambda n: [1.0] * n], ids=["jax", "np", "list"]
+)
+def test_a_schedule_that_returns_several_values(ones):
     with pytest.raises(ValueError, match="schedule must return a scalar"):
-        trace_step(quantopt.lion(lambda count: value))
+        trace_step(quantopt.lion(lambda count: ones(2)))
 
 
 @pytest.mark.parametrize("value", [0.0, -2.0, np.inf, np.nan])
