@@ -1,29 +1,26 @@
 """Optax optimizers whose state takes a quarter of the memory."""
 
 from quantopt import schedules
-from quantopt.alias import (
+from quantopt.clipping import clip_by_percentile
+from quantopt.migrate.config import from_config
+from quantopt.migrate.convert import convert_state
+from quantopt.ops.quantized import Blockwise, QuantizedArray, dequantize, quantize
+from quantopt.optimizers.adam import adam, adam8bit, adamw, adamw8bit, scale_by_adam
+from quantopt.optimizers.adam_variants import (
     adabelief,
-    adam,
-    adam8bit,
-    adamw,
-    adamw8bit,
+    adabelief8bit,
     amsgrad,
-    lion,
-    lion8bit,
+    amsgrad8bit,
     openai_adam,
     openai_adam8bit,
     radam,
-    sgd,
-    sgd8bit,
+    radam8bit,
 )
-from quantopt.clipping import clip_by_percentile
-from quantopt.combine import apply_gradients, chain
-from quantopt.convert import convert_state
-from quantopt.factory import from_config
-from quantopt.ops.quantized import Blockwise, QuantizedArray, dequantize, quantize
+from quantopt.optimizers.lion import lion, lion8bit, scale_by_lion
+from quantopt.optimizers.sgd import sgd, sgd8bit, trace
 from quantopt.report import backend_info, memory_report
 from quantopt.rounding import round_stochastically
-from quantopt.transform import scale_by_adam, scale_by_lion, trace
+from quantopt.training.chain import apply_gradients, chain
 
 __version__ = "0.1.0"
 
@@ -31,11 +28,13 @@ __all__ = [
     "Blockwise",
     "QuantizedArray",
     "adabelief",
+    "adabelief8bit",
     "adam",
     "adam8bit",
     "adamw",
     "adamw8bit",
     "amsgrad",
+    "amsgrad8bit",
     "apply_gradients",
     "backend_info",
     "chain",
@@ -50,6 +49,7 @@ __all__ = [
     "openai_adam8bit",
     "quantize",
     "radam",
+    "radam8bit",
     "round_stochastically",
     "scale_by_adam",
     "scale_by_lion",

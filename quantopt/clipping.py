@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from quantopt import checks
-from quantopt.trees import Flat, as_float_array
+from quantopt._engine import checks
+from quantopt._engine.trees import Flat, as_float_array
 
 HISTORY = 100
 

@@ -11,9 +11,10 @@ import jax
 import optax
 from jax.tree_util import keystr
 
-from quantopt.ops import cpu, dispatch
-from quantopt.state import BY_MOMENTS
-from quantopt.trees import Flat
+from quantopt._engine.trees import Flat
+from quantopt.ops import backends, rules
+from quantopt.ops.backends import cpu
+from quantopt.ops.backends.base import ISA_VARIABLE, Target
 
 _SHOWN_LEAVES = 20
 
@@ -41,7 +42,7 @@ class BackendInfo:
         if self.isa:
             text += (
                 f"\nInstruction set: {self.isa} (this machine runs "
-                f"{', '.join(self.available_isas)}; {cpu.ISA_VARIABLE} overrides)."
+                f"{', '.join(self.available_isas)}; {ISA_VARIABLE} overrides)."
             )
         return text
 
@@ -55,10 +56,10 @@ def backend_info(device: Any = None) -> BackendInfo:
     device = jax.local_devices()[0] if device is None else device
     if not hasattr(device, "platform"):
         raise TypeError(f"device must be one of jax.devices(), got {device!r}.")
-    backend, reason = dispatch.choose(device)
-    isas = cpu.load().isas
-    isa = (cpu.forced_isa() or isas[0]) if backend == "cpu" else None
-    return BackendInfo(device.platform, backend, reason, isa, isas)
+    target = Target.of(device)
+    choice, isas = backends.choose("auto", target), cpu.load().isas
+    isa = (target.isa or isas[0]) if choice.backend is cpu.BACKEND else None
+    return BackendInfo(device.platform, choice.backend.name, choice.reason, isa, isas)
 
 
 class LeafMemory(NamedTuple):
@@ -147,7 +148,7 @@ def memory_report(state: optax.OptState) -> MemoryReport:
     """
     if isinstance(state, optax.GradientTransformation):
         raise TypeError("memory_report takes a state, got an optimizer. Pass tx.init(params).")
-    names = {cls: moments for moments, cls in BY_MOMENTS.items()}
+    names = {cls: tuple(rule.moments) for cls, rule in rules.BY_STATE_CLASS.items()}
     nodes = jax.tree.leaves(state, is_leaf=lambda node: type(node) in names)
     leaves = [leaf for n in nodes if type(n) in names for leaf in _leaves(n, names[type(n)])]
     return MemoryReport(tuple(leaves), sum(map(_nbytes, jax.tree.leaves(state))))

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from quantopt._engine.trees import Flat
 from quantopt.ops import stochastic
-from quantopt.trees import Flat
 
 
 class RoundingState(NamedTuple):

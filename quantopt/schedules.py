@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from quantopt import checks
+from quantopt._engine import checks
 
 __all__ = ["noam", "ramp", "ramp_cosine", "warmup_constant", "warmup_cosine", "warmup_linear"]
 

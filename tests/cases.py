@@ -18,7 +18,7 @@ from jax import lax
 
 import quantopt
 from quantopt.ops import rules
-from quantopt.ops.blocks import Layout
+from quantopt.ops.codec.layout import Layout
 from quantopt.ops.quantized import decode_array
 
 BACKENDS = ["cpu", "xla"]
@@ -28,20 +28,22 @@ PATHS = ["update", "apply_gradients"]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Case:
-    """One of our optimizers, its Optax twin, and arguments that both take.
+    """One of our optimizers, its Optax twin if it has one, and arguments that both take.
 
     Attributes:
         rule: The recurrence, which names the moments and says how they are coded.
         core: Whether it stands for its rule in tests too costly to run on every case.
+        minimizes: In one case of each optimizer, arguments with which it finds a bowl's minimum.
         tolerance: Allowed error against the twin, as a share of a leaf's largest value.
     """
 
     name: str
     ours: Callable[..., optax.GradientTransformation]
-    twin: Callable[..., optax.GradientTransformation]
+    twin: Callable[..., optax.GradientTransformation] | None
     rule: rules.Rule
     kwargs: dict[str, Any]
     core: bool = False
+    minimizes: dict[str, Any] | None = None
     tolerance: float = 2e-5
 
     def make(self, **overrides):
@@ -63,39 +65,51 @@ def _matrices(params):
 _RATE = optax.warmup_cosine_decay_schedule(0.0, 1e-2, 10, 100, 1e-3)
 _DECAY = optax.linear_schedule(0.5, 0.0, 80)
 _PREFIX = {"dense": True, "scale": False}  # A prefix of `make_params()`.
+_BRISK = {"learning_rate": 0.05}
+_OPENAI = _BRISK | {"schedule": "warmup_linear", "warmup": 0.1, "t_total": 1500}
 _LION, _ADAM = rules.Lion(), rules.Adam()
 _MOMENTUM, _NESTEROV = rules.Momentum(), rules.Momentum(nesterov=True)
 
 # fmt: off
-CASES = [
+TABLE = [
     Case("lion", quantopt.lion, optax.lion, _LION,
-         {"learning_rate": 1e-2, "weight_decay": 0.1}, core=True),
+         {"learning_rate": 1e-2, "weight_decay": 0.1}, core=True,
+         minimizes={"learning_rate": optax.linear_schedule(0.02, 0, 1500), "weight_decay": 1e-4}),
+    Case("scale_by_lion-smooth", quantopt.scale_by_lion, optax.scale_by_lion,
+         rules.Lion(sign=False), {"mode": "smooth"}),
     Case("lion-schedules-mask", quantopt.lion, optax.lion, _LION,
          {"learning_rate": _RATE, "b1": 0.8, "b2": 0.95, "weight_decay": _DECAY,
           "mask": _matrices}),
     Case("scale_by_lion", quantopt.scale_by_lion, optax.scale_by_lion, _LION, {}),
     Case("descent", quantopt.sgd, optax.sgd, rules.Descent(), {"learning_rate": _RATE}),
     Case("sgd", quantopt.sgd, optax.sgd, _MOMENTUM,
-         {"learning_rate": 1e-2, "momentum": 0.9}, core=True),
+         {"learning_rate": 1e-2, "momentum": 0.9}, core=True,
+         minimizes={"learning_rate": 0.01, "momentum": 0.9}),
     Case("sgd-nesterov", quantopt.sgd, optax.sgd, _NESTEROV,
          {"learning_rate": _RATE, "momentum": 0.8, "nesterov": True}),
     Case("trace", quantopt.trace, optax.trace, _NESTEROV, {"decay": 0.7, "nesterov": True}),
     Case("adam-nesterov-eps_root", quantopt.adam, optax.adam, _ADAM,
          {"learning_rate": 1e-2, "b1": 0.8, "b2": 0.95, "eps": 0.1, "eps_root": 0.3,
-          "nesterov": True}),
+          "nesterov": True}, minimizes=_BRISK),
     Case("adamw", quantopt.adamw, optax.adamw, _ADAM,
-         {"learning_rate": 1e-2, "weight_decay": 0.1}, core=True),
+         {"learning_rate": 1e-2, "weight_decay": 0.1}, core=True, minimizes=_BRISK),
     Case("adamw-schedules-prefix", quantopt.adamw, optax.adamw, _ADAM,
          {"learning_rate": _RATE, "weight_decay": _DECAY, "mask": _PREFIX}),
     Case("scale_by_adam", quantopt.scale_by_adam, optax.scale_by_adam, _ADAM, {}),
     Case("amsgrad", quantopt.amsgrad, optax.amsgrad, rules.Adam(amsgrad=True),
-         {"learning_rate": 1e-2}),
-    Case("radam", quantopt.radam, optax.radam, _ADAM, {"learning_rate": 1e-2}),
+         {"learning_rate": 1e-2}, minimizes=_BRISK),
+    Case("radam", quantopt.radam, optax.radam, _ADAM, {"learning_rate": 1e-2}, minimizes=_BRISK),
     Case("adabelief", quantopt.adabelief, optax.adabelief, rules.Adam(belief=True),
-         {"learning_rate": 1e-2}),
+         {"learning_rate": 1e-2}, minimizes=_BRISK),
+    Case("adabelief-amsgrad", quantopt.adabelief, None, rules.Adam(belief=True, amsgrad=True),
+         {"learning_rate": 1e-2, "amsgrad": True}),
+    Case("openai_adam", quantopt.openai_adam, None, _ADAM, _OPENAI, minimizes=_OPENAI),
 ]
 # fmt: on
-BY_NAME = {case.name: case for case in CASES}
+CASES = [case for case in TABLE if case.twin]
+BY_NAME = {case.name: case for case in TABLE}
+OPTIMIZERS = {case.ours.__name__: case.minimizes for case in TABLE if case.minimizes}
+BY_RULE = {case.rule: case for case in reversed(TABLE)}
 CORE = [case for case in CASES if case.core]
 
 

@@ -1,4 +1,4 @@
-"""Single steps that cover the Pallas kernel, shared by its interpreted and its GPU tests."""
+"""Single steps that cover a kernel: every rule, codec, dtype and output."""
 
 import itertools
 
@@ -7,9 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from cases import normal
 
-from quantopt.ops import rules, tiles, xla
-from quantopt.ops.blocks import Layout
-from quantopt.ops.step import Operands, Plan
+from quantopt.ops import rules
+from quantopt.ops.backends import xla
+from quantopt.ops.codec import packing
+from quantopt.ops.codec.layout import Layout
+from quantopt.ops.operands import Operands, SharedScalars
+from quantopt.ops.outputs import Direction, Nothing, Parameter, Update
+from quantopt.ops.step import StepSpec
 
 RULES = rules.ALL
 DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
@@ -22,8 +26,8 @@ LAYOUTS = [
     ((9, 1024), 64),
     ((3, 1500), 256),
 ]
-_COMMON = [0.5, 0.01, 0.1, 0.001]
-_OWN = {
+_SHARED = SharedScalars(grad_scale=0.5, l2=0.01, rate=0.1, shrink=0.001)
+SCALARS = {
     rules.Descent: [],
     rules.Lion: [0.9, 0.1, 0.99, 0.01],
     rules.Momentum: [0.9, 1.0],
@@ -41,49 +45,60 @@ def operands(rule, shape, block_size, dtype=jnp.float32, bits=8):
     metas = ()
     if block_size and moments:
         layout = Layout.choose(shape, block_size, bits)
-        blocks = tiles.split(np.ones(shape, np.int32), layout)  # Zero in the padding.
+        blocks = packing.split(np.ones(shape, np.int32), layout)  # Zero in the padding.
         tops = [(k, k.top_code(bits)) for k in kinds]
         codes = [blocks * rng.integers(-top * k.signed, top + 1, blocks.shape) for k, top in tops]
-        moments = tuple(map(tiles.join_codes, codes, itertools.repeat(layout), kinds))
+        moments = tuple(map(packing.join_codes, codes, itertools.repeat(layout), kinds))
         knees = (rng.integers(120, 125, layout.meta_shape) for _ in kinds)
         metas = tuple((knee << 24 | 20_000 << 8 - bits).astype(np.uint32) for knee in knees)
-    scalars = np.float32(_COMMON + _OWN[type(rule)])
+    scalars = np.float32([*_SHARED, *SCALARS[type(rule)]])
     param = normal(shape, 2, dtype)
     return Operands(scalars, np.uint32(7), grad.astype(dtype), param, moments, metas)
 
 
 def steps_of(rule):
-    """Returns plans and operands: float and coded state, each type, both ways to step."""
+    """Returns specs and operands: float and coded state, each dtype, with updates and in place."""
     layouts = itertools.cycle(LAYOUTS[RULES.index(rule) % 6 :] + LAYOUTS)
-    plans, inputs = [], []
+    specs, inputs = [], []
     codings = [0, 8, 4] if rule.moments else [0]
     for coded, dtype, in_place in itertools.product(codings, DTYPES, [False, True]):
         shape, block_size = next(layouts)
         x = operands(rule, shape, coded and block_size, dtype, coded)
-        if not in_place and dtype != jnp.float16:
-            x = x._replace(param=None)
+        output = Parameter(stochastic=dtype != jnp.float32 and coded != 4)
+        if not in_place:
+            update = Update(np.dtype(dtype), decays=coded != 4, over_gradient=coded == 8)
+            output = {jnp.float32: Direction(), jnp.float16: Nothing()}.get(dtype, update)
+            output = update if coded == 8 else output
+        spec = StepSpec(
+            rule=rule,
+            output=output,
+            coupled_decay=in_place or dtype == jnp.float16 or output.reads_param,
+            skippable=dtype == jnp.bfloat16,
+        )
         if not coded and x.moments:
             x = x._replace(moments=(x.moments[0].astype(dtype), *x.moments[1:]))
-        plans.append(Plan(rule, in_place))
-        inputs.append(x)
-    return plans, inputs
+        if jax.tree.leaves(spec.result_types(x)):
+            specs.append(spec)
+            inputs.append(x if spec.reads_param else x._replace(param=None))
+    return specs, inputs
 
 
-def together(kernel, plans):
+def together(kernel, specs):
     """Returns one jitted function that takes every step."""
-    return jax.jit(lambda inputs: list(map(kernel, plans, inputs)))
+    return jax.jit(lambda inputs: list(map(kernel, specs, inputs)))
 
 
 def assert_agree(actual, expected):
     """Allows for the last place of a float, which may tip a rare code or grid."""
     actual, expected = jax.device_get((actual, expected))
+    values = expected.update if expected.param is None else expected.param
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert (a.shape, a.dtype) == (e.shape, e.dtype)
         if e.dtype == np.uint32:
             assert (a != e).sum() <= e.size // 50
         elif jnp.issubdtype(e.dtype, jnp.integer):
-            if a.shape == expected.out.shape:
+            if values is not None and a.shape == values.shape:
                 assert np.abs(a.astype(int) - e).max() <= 1
             else:  # Two codes a byte, in two's complement.
                 assert max((((a >> n) - (e >> n) + 1) % 16).max() for n in (0, 4)) <= 2
@@ -93,8 +108,8 @@ def assert_agree(actual, expected):
             np.testing.assert_allclose(a.astype("f4"), e.astype("f4"), rtol=rtol, atol=2e-6)
 
 
-def assert_agrees_with_xla(kernel, plans, inputs, options=None):
+def assert_agrees_with_xla(kernel, specs, inputs, options=None):
     """Runs ``kernel`` and the XLA back end in one program."""
-    both = together(lambda plan, x: (kernel(plan, x), xla.step(plan, x)), plans)
+    both = together(lambda spec, x: (kernel(spec, x), xla.step(spec, x)), specs)
     for actual, expected in both.lower(inputs).compile(options)(inputs):
         assert_agree(actual, expected)

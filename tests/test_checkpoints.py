@@ -1,7 +1,6 @@
 """Saved state continues bit for bit in another process, and is never misread by another codec."""
 
 import pickle
-import re
 
 import flax.serialization
 import jax
@@ -86,12 +85,16 @@ save("pickle", folder / "ends", [five_steps(run) for run in runs])
 def test_a_checkpoint_of_another_codec_is_never_misread(saved, wanted, kind, tmp_path):
     tx, params = quantopt.adam(1.0, codec=wanted), {"w": np.ones((8, 1024), np.float32)}
     save(kind, tmp_path / "state", init(quantopt.adam(1.0, codec=saved), params))
-    try:
-        state = restore(kind, tmp_path / "state", init(tx, params))
-    except (ValueError, AttributeError) as error:
-        # Orbax compares shapes and structure before the optimizer can, and Flax structure.
-        assert re.search("stored shape|structures do not match|'keys'", str(error))
+    if kind == "flax" and saved == "float32":
+        # Flax cannot fill a target's metadata from None, so this reads it with no target.
+        loaded = flax.serialization.msgpack_restore((tmp_path / "state").read_bytes())
+        state = (quantopt.state.AdamState(**loaded["0"]),)
+    elif kind == "orbax":  # It compares shapes and structure before the optimizer can.
+        with pytest.raises(ValueError, match=r"stored shape|structures do not match"):
+            restore(kind, tmp_path / "state", init(tx, params))
         return
+    else:
+        state = restore(kind, tmp_path / "state", init(tx, params))
     with pytest.raises(ValueError, match=r"params\['w'\].*convert_state"):
         tx.update(params, state, params)
 

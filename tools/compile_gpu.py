@@ -23,10 +23,13 @@ import optax
 from targets import CARDS, Card, aimed_at, place
 
 import quantopt
-from quantopt import paging
-from quantopt.ops import dispatch, pallas, rules
-from quantopt.ops.blocks import Layout
-from quantopt.ops.step import Common, Operands, Plan
+from quantopt._engine import paging
+from quantopt.ops import call, rules
+from quantopt.ops.backends import triton
+from quantopt.ops.codec.layout import Layout
+from quantopt.ops.operands import Operands, SharedScalars
+from quantopt.ops.outputs import Direction, Parameter
+from quantopt.ops.step import StepSpec
 
 RULES = {rule.name: rule for rule in rules.ALL}
 DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
@@ -41,11 +44,11 @@ class CheckError(Exception):
     """A step compiled, but not to what it should."""
 
 
-def steps_of(rule: rules.Rule) -> Iterator[tuple[Plan, Operands]]:
+def steps_of(rule: rules.Rule) -> Iterator[tuple[StepSpec, Operands]]:
     """Yields float and coded state, for each type, through ``update`` and ``apply_gradients``."""
     kinds, shapes = rule.moments.values(), itertools.cycle(SHAPES)
     own = getattr(rule, "Scalars", None)
-    scalars = Spec((len(Common._fields) + len(own._fields if own else ()),), jnp.float32)
+    scalars = Spec((len(SharedScalars._fields) + len(own._fields if own else ()),), jnp.float32)
     widths = [0, 8, 4] if kinds else [0]
     for bits, dtype, in_place in itertools.product(widths, DTYPES, [False, True]):
         layout = Layout.choose(next(shapes), 64 if bits == 4 else 128, bits or 8)
@@ -56,25 +59,28 @@ def steps_of(rule: rules.Rule) -> Iterator[tuple[Plan, Operands]]:
         metas = (Spec(layout.meta_shape, jnp.uint32),) * (len(kinds) if bits else 0)
         arrays: Any = scalars, Spec((), jnp.uint32), values, values if in_place else None
         rounds = in_place and dtype != jnp.float32 and bits != 4
-        yield Plan(rule, in_place, stochastic=rounds), Operands._make([*arrays, moments, metas])
+        yield (
+            StepSpec(rule, Parameter(stochastic=rounds) if in_place else Direction()),
+            Operands._make([*arrays, moments, metas]),
+        )
 
 
 def check_kernels(card: Card, rule: rules.Rule) -> str:
     """Compiles all of a rule's steps: the Pallas kernel if the card takes it, or else XLA's."""
-    fused = card.capability >= pallas.MIN_CAPABILITY
-    step = functools.partial(dispatch.fused_step, backend="pallas" if fused else "auto")
-    plans, inputs = zip(*steps_of(rule), strict=True)
+    fused = card.capability >= triton.MIN_CAPABILITY
+    step = functools.partial(call.step_leaf, backend="pallas" if fused else "auto")
+    specs, inputs = zip(*steps_of(rule), strict=True)
     with aimed_at(card), tempfile.TemporaryDirectory() as dump:
-        lowered = jax.jit(lambda xs: list(map(step, plans, xs))).lower(place(card, inputs))
+        lowered = jax.jit(lambda xs: list(map(step, specs, xs))).lower(place(card, inputs))
         compiled = lowered.compile({"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"})
         ptx = "".join(path.read_text() for path in Path(dump).glob("*.ptx"))
     target = re.search(r"\.target (sm_{}{}\w*)".format(*card.capability), ptx)
     calls = len(re.findall(r'custom_call_target="\S*triton', compiled.as_text()))
-    if not target or calls != len(plans) * fused:
-        raise CheckError(f"{calls} Triton calls for {len(plans)} steps, in {len(ptx)} bytes of PTX")
+    if not target or calls != len(specs) * fused:
+        raise CheckError(f"{calls} Triton calls for {len(specs)} steps, in {len(ptx)} bytes of PTX")
     if fused and not re.search(r"ld\.global\S*\.v4", ptx):
         raise CheckError("no load is vectorized")
-    return f"{len(plans)} steps, {'Triton' if fused else 'XLA'}, {target[1]}"
+    return f"{len(specs)} steps, {'Triton' if fused else 'XLA'}, {target[1]}"
 
 
 def check_memory(card: Card, shapes: list[Any], in_place: bool, paged: bool = False) -> str:

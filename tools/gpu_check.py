@@ -20,7 +20,7 @@ def main() -> None:
     search = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     # With the variable set, a test that finds no GPU fails where it would have been skipped.
     env = os.environ | {"PYTHONPATH": search, "QUANTOPT_REQUIRE_GPU": "1"}
-    tests = ["-m", "pytest", "-q", "-rs", "--tb=short", "tests/test_gpu.py"]
+    tests = ["-m", "pytest", "-q", "-rs", "--tb=short", "tests/ops/test_gpu.py"]
     speed = ["benchmarks/speed.py", "--millions", "1000", "--no-peers", *options]
     for name, command in ("The GPU tests", tests), ("The speed table", speed):
         if subprocess.run([sys.executable, *command], cwd=ROOT, env=env, check=False).returncode:

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from quantopt.ops import codecs, tiles
-from quantopt.ops.blocks import MAX_BLOCK, MIN_BLOCK, Layout, Shape
-from quantopt.ops.codecs import Kind
+from quantopt.ops.codec import grids, packing
+from quantopt.ops.codec.kinds import MomentKind
+from quantopt.ops.codec.layout import MAX_BLOCK, MIN_BLOCK, Layout, Shape
 
 
 def _is_int(value: object) -> bool:
@@ -88,18 +88,18 @@ class QuantizedArray:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def encode_array(x: jax.Array, layout: Layout, kind: Kind) -> tuple[jax.Array, jax.Array]:
+def encode_array(x: jax.Array, layout: Layout, kind: MomentKind) -> tuple[jax.Array, jax.Array]:
     """Returns the stored codes and metadata of ``x``, rounded to nearest."""
-    blocks = tiles.split(x.astype(jnp.float32), layout)
-    codes, grid = codecs.encode(blocks, kind, layout.bits, 0.5)
-    return tiles.join_codes(codes, layout, kind), grid.pack().reshape(layout.meta_shape)
+    blocks = packing.split(x.astype(jnp.float32), layout)
+    codes, grid = grids.encode(blocks, kind, layout.bits, 0.5)
+    return packing.join_codes(codes, layout, kind), grid.pack().reshape(layout.meta_shape)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def decode_array(codes: jax.Array, meta: jax.Array, layout: Layout, kind: Kind) -> jax.Array:
+def decode_array(codes: jax.Array, meta: jax.Array, layout: Layout, kind: MomentKind) -> jax.Array:
     """Returns the float32 values of stored codes."""
-    grid = codecs.Grid.unpack(tiles.split_meta(meta, layout))
-    return tiles.join(codecs.decode(tiles.split_codes(codes, layout, kind), grid), layout)
+    grid = grids.Grid.unpack(packing.split_meta(meta, layout))
+    return packing.join(grids.decode(packing.split_codes(codes, layout, kind), grid), layout)
 
 
 def quantize(
@@ -132,7 +132,7 @@ def quantize(
         raise TypeError(f"x must hold real floating-point values, got {x.dtype}. Cast it first.")
     if not signed and not isinstance(x, jax.core.Tracer) and bool((x < 0).any()):
         raise ValueError(f"x holds {jnp.nanmin(x)}, which needs a sign. Pass signed=True.")
-    kind = Kind.VALUE if signed else Kind.SQUARE
+    kind = MomentKind.VALUE if signed else MomentKind.SQUARE
     if x.size == 0:
         codes, meta = jnp.zeros(x.shape, kind.dtype(blockwise.bits)), jnp.zeros(0, jnp.uint32)
     else:
@@ -162,6 +162,8 @@ def dequantize(q: QuantizedArray, dtype: DTypeLike | None = None) -> jax.Array:
             f"q has codes of shape {stored[0]} and metadata of shape {stored[1]}, which no array "
             f"of shape {q.shape} gives. Slice or reshape the values, not their codes."
         )
-    values = decode_array(q.codes, q.meta, layout, Kind.VALUE if q.signed else Kind.SQUARE)
+    values = decode_array(
+        q.codes, q.meta, layout, MomentKind.VALUE if q.signed else MomentKind.SQUARE
+    )
     limit = min(float(jnp.finfo(dtype).max), float(jnp.finfo(jnp.float32).max))
     return jnp.clip(values, -limit, limit).astype(dtype).reshape(q.shape)

@@ -7,8 +7,8 @@ compiler, which ``custom_partitioning`` asks.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,15 +16,15 @@ import jax.numpy as jnp
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from quantopt.ops.blocks import Layout, Shape
-from quantopt.ops.step import Operands, Results
+from quantopt.ops.codec.layout import Layout, Shape
+from quantopt.ops.operands import Operands, Results, Step
+from quantopt.ops.step import StepSpec
 
-Step = Callable[[Operands], Results]
 Names = tuple[Any, ...]
 
 
 def names_by_axis(spec: Any, ndim: int) -> list[Names]:
-    """Returns the mesh axes that split each of an array's axes."""
+    """Returns the mesh axes that shard each of an array's axes."""
     padded = [*spec, *[None] * (ndim - len(spec))]
     return [() if n is None else tuple(n) if isinstance(n, tuple | list) else (n,) for n in padded]
 
@@ -59,7 +59,7 @@ def _parts(x: Operands, batch: int) -> Shape:
 def _specs(x: Operands, shardings: Operands, mesh: Any, batch: int) -> Operands:
     """Returns the specs under which each device holds whole blocks."""
     parts = _parts(x, batch)
-    # Follow the most finely split array. The state comes first, so that it wins a tie.
+    # Follow the most finely sharded array. The state comes first, so that it wins a tie.
     arrays = jax.tree.leaves((shardings.moments, shardings.param, shardings.grad))
     wanted = max(
         (names_by_axis(s.spec, len(parts)) for s in arrays),
@@ -67,7 +67,7 @@ def _specs(x: Operands, shardings: Operands, mesh: Any, batch: int) -> Operands:
     )
     split = [_take(names, n, mesh) for names, n in zip(wanted, parts, strict=True)]
     for name in [n for names, kept in zip(wanted, split, strict=True) for n in names[len(kept) :]]:
-        # This mesh axis would cut blocks. Let it split another axis, or else repeat the work.
+        # This mesh axis would cut blocks. Let it shard another axis, or else repeat the work.
         for axis in range(batch, len(parts)):
             if name in _take((*split[axis], name), parts[axis], mesh):
                 split[axis] += (name,)
@@ -76,12 +76,12 @@ def _specs(x: Operands, shardings: Operands, mesh: Any, batch: int) -> Operands:
     return specs._replace(scalars=_spec(split[:batch]), step_count=_spec(split[:batch]))
 
 
-def per_shard(step: Step, x: Operands, batch: int = 0) -> Results:
+def per_shard(step: Step, spec: StepSpec, x: Operands, batch: int = 0) -> Results:
     """Runs ``step`` on each shard of arrays whose first ``batch`` axes come from ``vmap``."""
 
     @jax.custom_batching.custom_vmap
     def call(x: Operands) -> Results:
-        return _explicit(step, x, batch)
+        return _explicit(step, spec, x, batch)
 
     @call.def_vmap
     def _(size: int, batched: list[Operands], x: Operands) -> tuple[Results, Results]:
@@ -89,13 +89,13 @@ def per_shard(step: Step, x: Operands, batch: int = 0) -> Results:
         def widen(array: jax.Array, has_axis: bool) -> jax.Array:
             return array if has_axis else jax.lax.broadcast(array, (size,))
 
-        results = per_shard(jax.vmap(step), jax.tree.map(widen, x, batched[0]), batch + 1)
+        results = per_shard(jax.vmap(step), spec, jax.tree.map(widen, x, batched[0]), batch + 1)
         return results, jax.tree.map(lambda _: True, results)
 
     return call(x)
 
 
-def _explicit(step: Step, x: Operands, batch: int) -> Results:
+def _explicit(step: Step, spec: StepSpec, x: Operands, batch: int) -> Results:
     types = jax.tree.map(lambda array: jax.typeof(array).sharding, x)
     meshes = [jax.sharding.get_abstract_mesh(), *(s.mesh for s in jax.tree.leaves(types))]
     mesh = next((m for m in meshes if not m.empty), meshes[0])
@@ -103,7 +103,7 @@ def _explicit(step: Step, x: Operands, batch: int) -> Results:
     if not mesh.empty and mesh.are_all_axes_manual:
         return step(x)
     if not mesh.explicit_axes:
-        return _automatic(step, x, batch)
+        return _automatic(step, spec, x, batch)
     if mesh.auto_axes and meshes[0].empty:  # JAX would fail while lowering, with no hint why.
         raise ValueError(
             f"The mesh has both explicit axes {mesh.explicit_axes} and automatic axes "
@@ -112,22 +112,29 @@ def _explicit(step: Step, x: Operands, batch: int) -> Results:
 
     def on_shard(x: Operands) -> Results:
         x = _vary_alike(x)
-        return _automatic(step, x, batch) if mesh.auto_axes else step(x)
+        return _automatic(step, spec, x, batch) if mesh.auto_axes else step(x)
 
-    def place(array: jax.Array, spec: PartitionSpec) -> jax.Array:
-        return jax.sharding.reshard(array, NamedSharding(mesh, spec))
+    def place(array: jax.Array, where: PartitionSpec) -> jax.Array:
+        return jax.sharding.reshard(array, NamedSharding(mesh, where))
 
     specs = _specs(x, types, mesh, batch)
     results = jax.shard_map(
         on_shard,
         mesh=mesh,
         in_specs=(specs,),
-        out_specs=Results(specs.grad, specs.moments, specs.metas),
+        out_specs=_of_results(spec, x, specs),
         axis_names=explicit_names(mesh),
         check_vma=bool(varying_axes(x.grad)),  # Only to match a shard_map around this one.
     )(jax.tree.map(place, x, specs))
-    was = Results(types.grad if x.param is None else types.param, types.moments, types.metas)
+    was = _of_results(spec, x, types)
     return jax.tree.map(lambda array, sharding: place(array, sharding.spec), results, was)
+
+
+def _of_results(spec: StepSpec, x: Operands, of_operands: Operands) -> Results:
+    """Gives each result the sharding of the operand that it belongs with."""
+    values = of_operands.grad if x.param is None else of_operands.param
+    arrays = dict.fromkeys(spec.output.arrays(x), values)
+    return Results(of_operands.moments, of_operands.metas, **arrays)
 
 
 def explicit_names(mesh: Any) -> set[Any]:
@@ -152,10 +159,11 @@ def varying_axes(array: jax.Array) -> frozenset[Any]:
     return jax.typeof(array).manual_axis_type.varying
 
 
-def _automatic(step: Step, x: Operands, batch: int) -> Results:
+def _automatic(step: Step, spec: StepSpec, x: Operands, batch: int) -> Results:
     leaves, tree = jax.tree.flatten(x)
-    # At times, as inside a partly manual shard_map, the compiler gives shardings with no mesh or
-    # spec. Then none can be made, so arrays of one element bring the replicated ones.
+    # Inside a partly manual shard_map, the compiler hands `partition` shardings that have no mesh,
+    # so it cannot build a replicated one to fall back on. It can only pass on what it is given.
+    # These one-element arrays, one of each rank, are always replicated, and lend it theirs.
     spares = [jnp.zeros((1,) * rank) for rank in sorted({array.ndim for array in leaves})]
     count = len(leaves)
 
@@ -182,13 +190,13 @@ def _automatic(step: Step, x: Operands, batch: int) -> Results:
             )
         else:
             specs = _specs(shapes, given, mesh, batch)
-            ins = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
-        outs = [ins.grad, *ins.moments, *ins.metas]
+            ins = jax.tree.map(functools.partial(NamedSharding, mesh), specs)
+        outs = jax.tree.leaves(_of_results(spec, x, ins))
         return mesh, shard_step, outs, (*jax.tree.leaves(ins), *whole.values())
 
     call: Any = custom_partitioning(lambda *arrays: flat_step(*arrays))
-    call.def_partition(partition=partition, sharding_rule=_rule(x, spares))
-    return x.results(call(*leaves, *spares))
+    call.def_partition(partition=partition, sharding_rule=_rule(spec, x, spares))
+    return spec.results(x, call(*leaves, *spares))
 
 
 def _without_specs(x: Operands, given: Any, batch: int) -> Operands | None:
@@ -205,7 +213,7 @@ def _without_specs(x: Operands, given: Any, batch: int) -> Operands | None:
     return ins._replace(scalars=given.scalars, step_count=given.step_count)
 
 
-def _rule(x: Operands, spares: list[jax.Array]) -> str:
+def _rule(spec: StepSpec, x: Operands, spares: list[jax.Array]) -> str:
     """Tells the partitioner which axes go together: those of one position and one length.
 
     The exact rule, which would tie metadata to its blocks, crashes the compiler when one is cut.
@@ -215,6 +223,11 @@ def _rule(x: Operands, spares: list[jax.Array]) -> str:
         return " ".join(f"{prefix}{axis}n{length}" for axis, length in enumerate(array.shape))
 
     lead = axes(x.step_count)
-    ins = [f"{lead} scalars", lead, *map(axes, jax.tree.leaves(x)[2:])]
+    ins = [
+        f"{lead} scalars",
+        lead,
+        *map(axes, jax.tree.leaves((x.grad, x.param, x.moments, x.metas))),
+    ]
     ins += [axes(spare, "spare") for spare in spares]
-    return f"{', '.join(ins)} -> {', '.join(map(axes, (x.grad, *x.moments, *x.metas)))}"
+    outs = map(axes, jax.tree.leaves(_of_results(spec, x, x)))
+    return f"{', '.join(ins)} -> {', '.join(outs)}"

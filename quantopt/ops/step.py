@@ -1,84 +1,67 @@
-"""What every back end computes: decode, apply a rule, encode."""
+"""What every back end computes: decode the moments, apply a rule, and encode them again."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from quantopt.ops import codecs, stochastic
-from quantopt.ops.blocks import MAX_BLOCK, Layout
+from quantopt.ops.codec import grids
+from quantopt.ops.codec.dither import dither
+from quantopt.ops.operands import Arrays, Operands, Results, leaf_names, split_scalars
+from quantopt.ops.outputs import Output
 from quantopt.ops.rules import Rule
-
-Arrays = tuple[jax.Array, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    """The static half of one leaf's step.
+class StepSpec:
+    """Everything about one leaf's step that is fixed when it is compiled.
 
     Attributes:
         rule: The recurrence.
-        in_place: Return the new parameter, not the float32 direction.
-        one_block: The leaf has a single grid, which takes two passes over it.
-        stochastic: In place, round a 16-bit parameter without bias.
+        output: What is written besides the moments.
+        one_block: The whole leaf is one block, which takes two passes over it.
+        coupled_decay: Whether the scalar ``l2`` can be other than zero.
+        skippable: Whether the scalar ``skip`` can be other than zero.
     """
 
     rule: Rule
-    in_place: bool = False
+    output: Output
     one_block: bool = False
-    stochastic: bool = False
-
-
-class Common(NamedTuple):
-    """Scalars that every rule has. The rule's own follow them in one float32 vector.
-
-    The rule sees ``grad_scale * g + l2 * p``, and ``p`` loses ``rate * direction + shrink * p``.
-    """
-
-    grad_scale: Any = 1.0
-    l2: Any = 0.0
-    rate: Any = -1.0
-    shrink: Any = 0.0
-
-
-class Operands(NamedTuple):
-    """The arrays of one leaf's step. ``metas`` is empty for float state."""
-
-    scalars: jax.Array
-    step_count: jax.Array
-    grad: jax.Array
-    param: jax.Array | None
-    moments: Arrays
-    metas: Arrays
+    coupled_decay: bool = False
+    skippable: bool = False
 
     @property
-    def layout(self) -> Layout:
-        """The blocks of coded state."""
-        return Layout.read(self.grad.shape, self.moments[0].shape, self.metas[0].shape)
+    def reads_param(self) -> bool:
+        """Whether the operands must include the parameter."""
+        return self.coupled_decay or self.output.reads_param
 
-    def result_types(self, plan: Plan) -> Results:
-        """Returns the shapes and types of a kernel's results."""
-        out = self.param if plan.in_place else self.grad
-        types = jax.tree.map(_type_of, (out, self.moments, self.metas))
-        return Results(
-            types[0] if plan.in_place else types[0].update(dtype=jnp.float32), *types[1:]
-        )
+    def result_types(self, x: Operands) -> Results:
+        """Returns the results' shapes and dtypes, sharded as the operands are."""
+        arrays = {
+            name: _type_of(getattr(x, written.overwrites or "grad")).update(dtype=written.dtype)
+            for name, written in self.output.arrays(x).items()
+        }
+        return Results(*jax.tree.map(_type_of, (x.moments, x.metas)), **arrays)
 
-    def aliases(self, plan: Plan) -> dict[int, int]:
-        """Maps each operand that is changed in place to its result, both counted as leaves."""
-        first = 3 if self.param is None else 4
-        state = {first + i: 1 + i for i in range(len(self.moments) + len(self.metas))}
-        return {3: 0, **state} if plan.in_place else state
+    def overwritten(self, x: Operands) -> dict[str, str]:
+        """Maps each result that takes an operand's memory to that operand, by ``leaf_names``."""
+        state = {name: name for name in leaf_names(Results(x.moments, x.metas))}
+        arrays = self.output.arrays(x)
+        return state | {name: each.overwrites for name, each in arrays.items() if each.overwrites}
 
-    def results(self, leaves: Sequence[Any]) -> Results:
+    def aliases(self, x: Operands) -> dict[int, int]:
+        """Returns ``input_output_aliases`` for a call on the leaves of ``x``."""
+        operands, results = leaf_names(x), leaf_names(self.result_types(x))
+        return {operands.index(old): results.index(new) for new, old in self.overwritten(x).items()}
+
+    def results(self, x: Operands, leaves: Sequence[object]) -> Results:
         """Groups a kernel's flat results."""
-        end = 1 + len(self.moments)
-        return Results(leaves[0], tuple(leaves[1:end]), tuple(leaves[end:]))
+        names = dict.fromkeys(self.output.arrays(x), 0)
+        return jax.tree.unflatten(jax.tree.structure(Results(x.moments, x.metas, **names)), leaves)
 
 
 def _type_of(x: jax.Array) -> jax.ShapeDtypeStruct:
@@ -89,21 +72,14 @@ def _type_of(x: jax.Array) -> jax.ShapeDtypeStruct:
     )
 
 
-class Results(NamedTuple):
-    """The direction or the new parameter, and the new state."""
-
-    out: Any
-    moments: Arrays
-    metas: Arrays
-
-
 class Blocks(NamedTuple):
-    """Where values lie in their leaf.
+    """Where the values that are being stepped lie in their leaf.
 
     Attributes:
         bits: Width of a code.
         number: Each block's number, as uint32.
         position: Each value's place in its block, as uint32.
+        index: Each value's place in the flattened leaf, as uint32.
         valid: False for padding, if there is any.
         axis: The axes along which one block lies.
     """
@@ -111,57 +87,53 @@ class Blocks(NamedTuple):
     bits: int
     number: jax.Array
     position: jax.Array
+    index: jax.Array
     valid: jax.Array | None = None
     axis: int | tuple[int, ...] = -1
 
 
-Kernel = Callable[[Plan, Operands], Results]
-
-
-def to_update(common: Common, direction: jax.Array, param: jax.Array | None) -> jax.Array:
-    """Returns what to add to the parameter. Pass ``None`` for one that does not decay."""
-    dtype = direction.dtype
-    update = -jnp.asarray(common.rate, dtype) * direction
-    if param is None:
-        return update
-    return update - jnp.asarray(common.shrink, dtype) * param.astype(dtype)
-
-
-def block_step(plan: Plan, scalars: Sequence[Any], x: Operands, blocks: Blocks | None) -> Results:
-    """Steps float state of any shape, or whole ``blocks`` of int32 codes."""
-    common = Common(*scalars[: len(Common._fields)])
-    rule = plan.rule
-    g = common.grad_scale * x.grad.astype(jnp.float32)
-    if x.param is not None:
-        g += common.l2 * x.param.astype(jnp.float32)
-
-    grids = [codecs.Grid.unpack(meta) for meta in x.metas]
-    if not x.metas:
-        old = tuple(m.astype(jnp.float32) for m in x.moments)
-    else:
-        old = rule.from_coded(tuple(map(codecs.decode, x.moments, grids)))
-    out, new = rule.step(scalars[len(common) :], g, old)
-
-    if plan.in_place:
+def block_step(
+    spec: StepSpec, scalars: Sequence[jax.Array], x: Operands, blocks: Blocks | None
+) -> Results:
+    """Steps a whole leaf with float moments, or some whole ``blocks`` whose codes are int32."""
+    shared, own = split_scalars(scalars)
+    g = shared.grad_scale * x.grad.astype(jnp.float32)
+    if spec.coupled_decay:
         assert x.param is not None
-        out = x.param.astype(jnp.float32) + to_update(common, out, x.param)
-        if plan.stochastic:
-            index = (
-                None if blocks is None else blocks.number * np.uint32(MAX_BLOCK) + blocks.position
-            )
-            out = stochastic.round_to(out, x.param.dtype, x.step_count, index)
-        out = out.astype(x.param.dtype)
-    if blocks is None or not x.metas:
-        return Results(
-            out, tuple(m.astype(o.dtype) for m, o in zip(new, x.moments, strict=True)), ()
-        )
+        g += shared.l2 * x.param.astype(jnp.float32)
 
+    old_grids = [grids.Grid.unpack(meta) for meta in x.metas]
+    if x.metas:
+        old = spec.rule.from_coded(tuple(map(grids.decode, x.moments, old_grids)))
+    else:
+        old = tuple(m.astype(jnp.float32) for m in x.moments)
+    direction, new = spec.rule.step(own, g, old)
+    arrays = spec.output.compute(shared, direction, x, None if blocks is None else blocks.index)
+
+    if x.metas:
+        assert blocks is not None
+        results = Results(*_encode(spec.rule, new, old_grids, blocks, x.step_count), **arrays)
+    else:
+        moments = tuple(m.astype(was.dtype) for m, was in zip(new, x.moments, strict=True))
+        results = Results(moments, (), **arrays)
+    if not spec.skippable:
+        return results
+    param = None if results.param is None else x.param
+    unchanged = Results(x.moments, x.metas, jax.tree.map(jnp.zeros_like, results.update), param)
+    return jax.tree.map(lambda a, b: jnp.where(shared.skip != 0, a, b), unchanged, results)
+
+
+def _encode(
+    rule: Rule, moments: Arrays, old_grids: list[grids.Grid], blocks: Blocks, count: jax.Array
+) -> tuple[Arrays, Arrays]:
+    """Returns each moment's codes, and its metadata."""
     codes, metas = [], []
-    for value, kind, previous in zip(rule.to_coded(new), rule.moments.values(), grids, strict=True):
+    kinds = rule.moments.values()
+    for value, kind, previous in zip(rule.to_coded(moments), kinds, old_grids, strict=True):
         if blocks.valid is not None:
             value = jnp.where(blocks.valid, value, jnp.zeros_like(value))
-        offset = codecs.dither(kind, blocks.number, blocks.position, x.step_count)
-        code, grid = codecs.encode(value, kind, blocks.bits, offset, previous, blocks.axis)
+        offset = dither(kind, blocks.number, blocks.position, count)
+        code, grid = grids.encode(value, kind, blocks.bits, offset, previous, blocks.axis)
         codes.append(code)
         metas.append(grid.pack())
-    return Results(out, tuple(codes), tuple(metas))
+    return tuple(codes), tuple(metas)

@@ -1,4 +1,4 @@
-"""Rounds float32 to a 16-bit type without bias. ``csrc/stochastic.h`` is its twin."""
+"""Rounds float32 to a 16-bit type without bias. ``csrc/stochastic.h`` does the same in C++."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from quantopt.ops.codecs import GOLDEN, WEYL, from_bits, to_bits
+from quantopt.ops.codec.dither import GOLDEN, WEYL
+from quantopt.ops.codec.grids import from_bits, to_bits
 
 HALF_TYPES = (jnp.bfloat16, jnp.float16)
 PARAMETER_SALT = np.uint32(0xBB67AE85)

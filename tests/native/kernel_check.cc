@@ -70,17 +70,19 @@ struct Buffer {
 };
 
 uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Type type,
-             bool in_place, bool corrupt) {
+             Output output, bool corrupt) {
   const int64_t segments = 3 + 5000 / segment, size = segments * segment;
   const int64_t blocks = segments * ((segment + block - 1) / block);
   const int64_t stored = bits == 4 ? segments * ((segment + 1) / 2) : size;
-  const bool signs = !std::strcmp(rule.name, "lion");
-  Buffer grad(type, size), param(type, size), out(signs ? Type::kSign : Type::kFloat32, size);
+  const bool signs = output == Output::kDirection && !std::strcmp(rule.name, "lion");
+  const Type written = signs ? Type::kSign : output == Output::kUpdate ? type : Type::kFloat32;
+  Buffer grad(type, size), param(type, size), out(written, size);
   std::vector<Buffer> moments(rule.moments, Buffer(bits ? Type::kSign : type, stored));
   std::vector<Buffer> metas(rule.moments, Buffer(Type::kFloat32, blocks));
-  float scalars[] = {0.5, 0.01, 0.1, 0.01, 0.9, 0.1, 0.99, 0.01, 2, 0.1, 3, 0, 1e-8, 0, 1};
+  float scalars[] = {0.5, 0.01, 0.1, 0.01, 0, 0.9, 0.1, 0.99, 0.01, 2, 0.1, 3, 0, 1e-8, 0, 1};
 
-  Job job = {scalars, 0, in_place, bits, segment, block, grad.array(), param.array(), out.array()};
+  Job job = {scalars, 0, output, bits, segment, block, grad.array(), param.array()};
+  if (output != Output::kNothing) job.result = (output == Output::kParameter ? param : out).array();
   for (int k = 0; k < rule.moments; ++k) {
     job.moments[k] = moments[k].array(), job.metas[k] = metas[k].array();
     if (corrupt) moments[k].Fill(1), metas[k].Fill(1);
@@ -91,7 +93,7 @@ uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Ty
     grad.Fill(300);
     job.stochastic = job.count == 1;
     job.large = type == Type::kFloat32;
-    scalars[9] = job.count == 1 ? 0.1f : 0;  // Adam's g_weight, which takes it the long way.
+    scalars[10] = job.count == 1 ? 0.1f : 0;  // Adam's g_weight, which takes it the long way.
     std::thread other(kernel, job, blocks / 2, blocks);
     kernel(job, 0, blocks / 2);
     other.join();
@@ -110,14 +112,15 @@ int main() {
     for (int bits = 0; bits <= (rule->moments ? 8 : 0); bits += 4) {
       for (auto [segment, block] : layouts) {
         for (Type type : {Type::kFloat32, Type::kBfloat16, Type::kFloat16}) {
-          for (bool in_place : {false, true}) {
-            uint64_t hash = Run(*rule, bits, segment, block, type, in_place, false);
-            std::printf("%s bits %d, blocks of %d in %d, type %d, in place %d: %016llx\n",
-                        rule->name, bits, int(block), int(segment), int(type), in_place,
+          const Output third = type == Type::kFloat32 ? Output::kNothing : Output::kUpdate;
+          for (Output output : {Output::kDirection, Output::kParameter, third}) {
+            uint64_t hash = Run(*rule, bits, segment, block, type, output, false);
+            std::printf("%s bits %d, blocks of %d in %d, type %d, output %d: %016llx\n",
+                        rule->name, bits, int(block), int(segment), int(type), int(output),
                         static_cast<unsigned long long>(hash));
           }
         }
-        Run(*rule, bits, segment, block, Type::kFloat32, true, true);
+        Run(*rule, bits, segment, block, Type::kFloat32, Output::kParameter, true);
       }
     }
   }

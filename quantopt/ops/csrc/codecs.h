@@ -1,4 +1,4 @@
-// The blockwise codec: the twin of codecs.py, which gives the reasons for its choices.
+// The blockwise codec: the same maths as codec/grids.py, which gives the reasons for its choices.
 // Grids are chosen for kLanes blocks at once, one in each lane.
 #pragma once
 

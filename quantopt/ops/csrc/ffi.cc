@@ -1,13 +1,13 @@
 // The XLA binding: checks buffers, and shares a leaf's blocks over XLA's thread pool.
 //
-// Arguments: scalars, count, gradient, the parameter if it is read, moments, metadata.
-// Results:   the new parameter or the direction, moments, metadata.
+// The attributes `operands` and `results` name the call's arrays in order, as operands.py does.
 // Under vmap every array has the count's axes in front, and each example is a job of its own.
 
 #include "xla/ffi/api/ffi.h"
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <memory>
 #include <optional>
 #include <string>
@@ -28,9 +28,33 @@ constexpr int64_t kTaskValues = 1 << 17;
 constexpr int64_t kLargeValues = 1 << 18;
 
 struct Options {
-  std::string_view rule, isa;
+  std::string_view rule, output, isa;
   int64_t bits, segment, block;
-  bool in_place, stochastic;
+  bool stochastic;
+};
+
+// A call's operands or its results, by name.
+class Buffers {
+ public:
+  // `names` has a space between each name and the next.
+  explicit Buffers(std::string_view names) : unused_(names) {}
+
+  void Add(ffi::AnyBuffer buffer) {
+    const size_t end = std::min(unused_.find(' '), unused_.size());
+    named_.emplace_back(unused_.substr(0, end), buffer);
+    unused_.remove_prefix(std::min(end + 1, unused_.size()));
+  }
+
+  const ffi::AnyBuffer* Find(std::string_view name) const {
+    for (const auto& [each, buffer] : named_) {
+      if (each == name) return &buffer;
+    }
+    return nullptr;
+  }
+
+ private:
+  std::string_view unused_;
+  std::vector<std::pair<std::string_view, ffi::AnyBuffer>> named_;
 };
 
 // What went wrong, if anything did.
@@ -68,7 +92,15 @@ const RuleEntry* FindRule(const Options& options) {
   return nullptr;
 }
 
-enum class Holds { kFloats, kCodes, kWords, kDirection };
+std::optional<Output> FindOutput(std::string_view name) {
+  if (name == "nothing") return Output::kNothing;
+  if (name == "direction") return Output::kDirection;
+  if (name == "update") return Output::kUpdate;
+  if (name == "parameter") return Output::kParameter;
+  return std::nullopt;
+}
+
+enum class Holds { kFloats, kHalves, kCodes, kWords, kDirection };
 
 std::optional<Type> TypeOf(ffi::DataType type, Holds holds) {
   // The kernel reads no type from codes or words.
@@ -76,7 +108,7 @@ std::optional<Type> TypeOf(ffi::DataType type, Holds holds) {
   if (holds == Holds::kWords && type == ffi::U32) return Type::kFloat32;
   if (holds == Holds::kDirection && type == ffi::S8) return Type::kSign;
   if (holds == Holds::kCodes || holds == Holds::kWords) return std::nullopt;
-  if (type == ffi::F32) return Type::kFloat32;
+  if (type == ffi::F32 && holds != Holds::kHalves) return Type::kFloat32;
   if (type == ffi::BF16) return Type::kBfloat16;
   if (type == ffi::F16) return Type::kFloat16;
   return std::nullopt;
@@ -85,64 +117,82 @@ std::optional<Type> TypeOf(ffi::DataType type, Holds holds) {
 // Hands out the call's buffers to the jobs, and keeps the first problem that it finds.
 class Binder {
  public:
-  explicit Binder(std::vector<Job>& jobs) : jobs_(jobs) {}
+  Binder(const Buffers& operands, const Buffers& results, std::vector<Job>& jobs)
+      : operands_(operands), results_(results), jobs_(jobs) {}
 
-  // `in` or `out` may be null. Each job takes `length` elements, into the array that `pick` gives.
+  // Either name may be empty. Each job takes `length` elements, into the array that `pick` gives.
   template <class Pick>
-  void Bind(const char* name, const ffi::AnyBuffer* in, const ffi::AnyBuffer* out, Holds holds,
-            int64_t length, Pick pick) {
+  void Bind(const std::string& operand, const std::string& result, Holds holds, int64_t length,
+            Pick pick) {
+    const ffi::AnyBuffer *in = Find(operands_, operand), *out = Find(results_, result);
+    if (problem) return;
+    const std::string& name = in ? operand : result;
     ffi::DataType dtype = (in ? in : out)->element_type();
     std::optional<Type> type = TypeOf(dtype, holds);
     for (const ffi::AnyBuffer* buffer : {in, out}) {
       if (!buffer || problem) continue;
       if (!type || buffer->element_type() != dtype) {
-        problem = std::string(name) + " has an unsupported type, or changes its type";
+        problem = name + " has an unsupported dtype, or changes its dtype";
       } else if (buffer->element_count() != length * jobs_.size()) {
-        problem = std::string(name) + " has " + std::to_string(buffer->element_count()) +
+        problem = name + " has " + std::to_string(buffer->element_count()) +
                   " elements, expected " + std::to_string(length * jobs_.size());
       }
     }
     if (problem) return;
+    const size_t bytes = length * ByteWidth(dtype);
     for (size_t i = 0; i < jobs_.size(); ++i) {
       auto at = [&](const ffi::AnyBuffer* buffer) {
-        return buffer ? static_cast<char*>(buffer->untyped_data()) + i * length * ByteWidth(dtype)
-                      : nullptr;
+        return buffer ? static_cast<char*>(buffer->untyped_data()) + i * bytes : nullptr;
       };
       pick(jobs_[i]) = {at(in), at(out), *type};
+      if (!out || !IsSkipped(jobs_[i])) continue;
+      // What is stepped in place is already right. A skipped direction or update is zero.
+      if (!in) std::memset(at(out), 0, bytes);
+      if (in && at(in) != at(out)) std::memcpy(at(out), at(in), bytes);
     }
+  }
+
+  static bool IsSkipped(const Job& job) {
+    return reinterpret_cast<const SharedScalars*>(job.scalars)->skip != 0;
   }
 
   Problem problem;
 
  private:
+  const ffi::AnyBuffer* Find(const Buffers& buffers, const std::string& name) {
+    const ffi::AnyBuffer* buffer = name.empty() ? nullptr : buffers.Find(name);
+    if (!name.empty() && !buffer && !problem) problem = name + " is missing";
+    return buffer;
+  }
+
+  const Buffers &operands_, &results_;
   std::vector<Job>& jobs_;
 };
 
-Problem Prepare(const Options& options, const std::vector<ffi::AnyBuffer>& in,
-                const std::vector<ffi::AnyBuffer>& out, Work& work) {
+Problem Prepare(const Options& options, const Buffers& in, const Buffers& out, Work& work) {
   const RuleEntry* rule = FindRule(options);
   if (!rule) {
     return "no rule '" + std::string(options.rule) + "' for instruction set '" +
            std::string(options.isa) + "' on this machine";
   }
+  const std::optional<Output> output = FindOutput(options.output);
+  if (!output) return "no output '" + std::string(options.output) + "'";
   const bool coded = options.bits != 0;
   if (coded && ((options.bits != 8 && options.bits != 4) || rule->moments == 0)) {
     return "bits is " + std::to_string(options.bits) + ", which this rule cannot store";
   }
-  const size_t state = rule->moments * (coded ? 2 : 1);
-  const bool has_param = in.size() == 4 + state;
-  if ((!has_param && (options.in_place || in.size() != 3 + state)) || out.size() != 1 + state) {
-    return "wrong number of arguments or results: " + std::to_string(in.size()) + " and " +
-           std::to_string(out.size());
-  }
 
-  if (in[1].element_type() != ffi::U32) return "count must be uint32";
-  const int64_t examples = in[1].element_count();
-  const int64_t scalars = sizeof(Common) / sizeof(float) + rule->scalars;
-  if (in[0].element_type() != ffi::F32 || int64_t(in[0].element_count()) != examples * scalars) {
+  const ffi::AnyBuffer *numbers = in.Find("scalars"), *count = in.Find("step_count");
+  const ffi::AnyBuffer* grad = in.Find("grad");
+  if (!numbers || !count || !grad) return "scalars, step_count or grad is missing";
+  if (count->element_type() != ffi::U32) return "step_count must be uint32";
+  const int64_t examples = count->element_count();
+  const int64_t scalars = sizeof(SharedScalars) / sizeof(float) + rule->scalars;
+  if (numbers->element_type() != ffi::F32 ||
+      int64_t(numbers->element_count()) != examples * scalars) {
     return "scalars must be " + std::to_string(scalars) + " float32 values for each count";
   }
-  const int64_t size = examples ? in[2].element_count() / examples : 0;
+  const int64_t size = examples ? grad->element_count() / examples : 0;
   const int64_t segment = coded ? options.segment : std::max<int64_t>(size, 1);
   const int64_t block = coded ? options.block : kFloatBlock;
   if (block < 1 || block > kMaxBlock) return "block must be from 1 to " + std::to_string(kMaxBlock);
@@ -152,37 +202,40 @@ Problem Prepare(const Options& options, const std::vector<ffi::AnyBuffer>& in,
 
   for (int64_t i = 0; i < examples; ++i) {
     Job& job = work.jobs.emplace_back();
-    job.scalars = static_cast<const float*>(in[0].untyped_data()) + i * scalars;
-    job.count = static_cast<const uint32_t*>(in[1].untyped_data())[i];
-    job.in_place = options.in_place;
+    job.scalars = static_cast<const float*>(numbers->untyped_data()) + i * scalars;
+    job.count = static_cast<const uint32_t*>(count->untyped_data())[i];
+    job.output = *output;
     job.stochastic = options.stochastic;
     job.large = size >= kLargeValues;
     job.bits = int(options.bits);
     job.segment = segment;
     job.block = block;
   }
-  Binder binder(work.jobs);
-  binder.Bind("the gradient", &in[2], nullptr, Holds::kFloats, size,
-              [](Job& job) -> Array& { return job.grad; });
-  if (has_param) {
-    binder.Bind("the parameter", &in[3], options.in_place ? &out[0] : nullptr, Holds::kFloats, size,
-                [](Job& job) -> Array& { return job.param; });
+  Binder binder(in, out, work.jobs);
+  binder.Bind("grad", "", Holds::kFloats, size, [](Job& job) -> Array& { return job.grad; });
+  if (in.Find("param")) {
+    binder.Bind("param", "", Holds::kFloats, size, [](Job& job) -> Array& { return job.param; });
   }
-  if (!options.in_place) {
+  auto result = [](Job& job) -> Array& { return job.result; };
+  if (output == Output::kParameter) binder.Bind("param", "param", Holds::kFloats, size, result);
+  // A float32 update is left to XLA, which makes it from the direction at no cost.
+  if (output == Output::kUpdate) binder.Bind("", "update", Holds::kHalves, size, result);
+  if (output == Output::kDirection) {
     Holds holds = options.rule == "lion" ? Holds::kDirection : Holds::kFloats;
-    binder.Bind("the direction", nullptr, &out[0], holds, size,
-                [](Job& job) -> Array& { return job.direction; });
+    binder.Bind("", "update", holds, size, result);
   }
   const int64_t stored = options.bits == 4 && size ? size / segment * CeilDiv(segment, 2) : size;
-  const ffi::AnyBuffer* old = in.data() + 3 + has_param;
-  for (int k = 0, n = rule->moments; k < n; ++k) {
-    binder.Bind("a moment", &old[k], &out[1 + k], coded ? Holds::kCodes : Holds::kFloats, stored,
+  for (int k = 0; k < rule->moments; ++k) {
+    const std::string moment = "moments" + std::to_string(k), meta = "metas" + std::to_string(k);
+    binder.Bind(moment, moment, coded ? Holds::kCodes : Holds::kFloats, stored,
                 [k](Job& job) -> Array& { return job.moments[k]; });
     if (!coded) continue;
-    binder.Bind("metadata", &old[n + k], &out[1 + n + k], Holds::kWords, work.blocks,
+    binder.Bind(meta, meta, Holds::kWords, work.blocks,
                 [k](Job& job) -> Array& { return job.metas[k]; });
   }
 
+  work.jobs.erase(std::remove_if(work.jobs.begin(), work.jobs.end(), Binder::IsSkipped),
+                  work.jobs.end());
   work.kernel = coded ? rule->codes : rule->floats;
   work.blocks_per_task = kTaskValues / block;
   work.tasks_per_job = CeilDiv(work.blocks, work.blocks_per_task);
@@ -201,22 +254,22 @@ ffi::Future Finished(const Problem& problem) {
 }
 
 ffi::Future Step(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                 std::string_view rule, std::string_view isa, int64_t bits, int64_t segment,
-                 int64_t block, bool in_place, bool stochastic) {
-  std::vector<ffi::AnyBuffer> in, out;
+                 std::string_view operands, std::string_view results, std::string_view rule,
+                 std::string_view output, std::string_view isa, int64_t bits, int64_t segment,
+                 int64_t block, bool stochastic) {
+  Buffers in(operands), out(results);
   for (size_t i = 0; i < args.size(); ++i) {
     auto buffer = args.get<ffi::AnyBuffer>(i);
     if (!buffer.has_value()) return Finished("every argument must be an array");
-    in.push_back(*buffer);
+    in.Add(*buffer);
   }
   for (size_t i = 0; i < rets.size(); ++i) {
     auto buffer = rets.get<ffi::AnyBuffer>(i);
     if (!buffer.has_value()) return Finished("every result must be an array");
-    out.push_back(**buffer);
+    out.Add(**buffer);
   }
   auto work = std::make_shared<Work>();
-  Problem problem =
-      Prepare({rule, isa, bits, segment, block, in_place, stochastic}, in, out, *work);
+  Problem problem = Prepare({rule, output, isa, bits, segment, block, stochastic}, in, out, *work);
   if (problem) return Finished(problem);
 
   const int64_t threads = std::min(pool.num_threads(), work->tasks());
@@ -246,12 +299,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(QuantoptStep, quantopt::Step,
                                   .Ctx<xla::ffi::ThreadPool>()
                                   .RemainingArgs()
                                   .RemainingRets()
+                                  .Attr<std::string_view>("operands")
+                                  .Attr<std::string_view>("results")
                                   .Attr<std::string_view>("rule")
+                                  .Attr<std::string_view>("output")
                                   .Attr<std::string_view>("isa")
                                   .Attr<int64_t>("bits")
                                   .Attr<int64_t>("segment")
                                   .Attr<int64_t>("block")
-                                  .Attr<bool>("in_place")
                                   .Attr<bool>("stochastic"));
 
 // The names of the instruction sets that run here, best first, with spaces between them.
@@ -259,6 +314,17 @@ extern "C" const char* QuantoptIsas() {
   static const std::string names = [] {
     std::string joined;
     for (const quantopt::Isa& isa : quantopt::SupportedIsas()) (joined += isa.name) += ' ';
+    return joined;
+  }();
+  return names.c_str();
+}
+
+// The names of the rules, likewise.
+extern "C" const char* QuantoptRules() {
+  static const std::string names = [] {
+    std::string joined;
+    for (auto* rule = quantopt::SupportedIsas()[0].rules; rule->name; ++rule)
+      (joined += rule->name) += ' ';
     return joined;
   }();
   return names.c_str();

@@ -10,6 +10,14 @@ namespace {
 
 constexpr int Width(Type type) { return type == Type::kFloat32 ? 4 : type == Type::kSign ? 1 : 2; }
 
+// Loads a vector, or only its first `count` values if there are no more.
+QUANTOPT_INLINE F32 LoadFirst(const float* from, int count) {
+  if (count >= kLanes) return Load<F32>(from);
+  F32 values = {};
+  __builtin_memcpy(&values, from, 4 * count);
+  return values;
+}
+
 template <class Convert>
 QUANTOPT_INLINE void LoadHalves(const char* from, float* to, int count, Convert convert) {
   int i = 0;

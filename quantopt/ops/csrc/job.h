@@ -11,9 +11,12 @@ constexpr int kMaxBlock = 4096;
 
 enum class Type { kFloat32, kBfloat16, kFloat16, kSign };
 
-// The first scalars of every rule, as `Common` in step.py.
-struct Common {
-  float grad_scale, l2, rate, shrink;
+// What is written besides the moments, as in outputs.py.
+enum class Output { kNothing, kDirection, kUpdate, kParameter };
+
+// The first scalars of every rule, as in operands.py.
+struct SharedScalars {
+  float grad_scale, l2, rate, shrink, skip;
 };
 
 // An array that is read from `in` and written to `out`, which may be the same memory.
@@ -27,13 +30,13 @@ struct Array {
 struct Job {
   const float* scalars;
   uint32_t count;
-  bool in_place;
+  Output output;
   int bits;         // 0 for float state.
   int64_t segment;  // Values after which blocks start afresh.
   int64_t block;    // Values in a full block. Float state is cut into blocks too, to share it out.
   Array grad;
-  Array param;      // `in` is null if the step does not read it.
-  Array direction;  // Unused in place.
+  Array param;   // `in` is null if the step does not read it.
+  Array result;  // Takes the output. `out` is null if that is nothing.
   Array moments[kMaxMoments];
   Array metas[kMaxMoments];
   bool stochastic;  // Round a 16-bit output without bias.
@@ -45,7 +48,7 @@ using Kernel = void (*)(const Job& job, int64_t first, int64_t last);
 
 struct RuleEntry {
   const char* name;  // Null ends a table.
-  int scalars;       // After the common ones.
+  int scalars;       // After the shared ones.
   int moments;
   Kernel floats;
   Kernel codes;

@@ -20,43 +20,57 @@ struct alignas(64) Scratch {
   float values[kScratchValues + 48];
 };
 
+// Turns a tile's directions into updates. `param` is null if nothing decays.
+void ToUpdates(const SharedScalars& shared, const float* param, float* values, int count) {
+  const F32 rate = Splat(-shared.rate), shrink = Splat(-shared.shrink);
+  for (int i = 0; i < count; i += kLanes) {
+    F32 update = rate * Load<F32>(values + i);
+    if (param) update += shrink * LoadFirst(param + i, count - i);
+    Store(values + i, update);
+  }
+}
+
 // Reads a tile's gradients and parameters into `s`, calls `step`, and writes the output.
 template <class Step>
 QUANTOPT_INLINE void StepTile(const Job& job, const Tile& tile, Streams& s, Scratch* scratch,
                               Step step) {
-  const Common common = Load<Common>(job.scalars);
+  const SharedScalars shared = Load<SharedScalars>(job.scalars);
   const int count = tile.size();
   float *grad = scratch[0].values, *out = scratch[1].values;
   s.grad = Read(job.grad, tile.start, count, grad);
-  s.param = job.param.in ? Read(job.param, tile.start, count, out) : nullptr;
-  if (common.l2 != 0 && s.param) {
+  float* param = InPlace(job) ? out : scratch[2].values;
+  s.param = job.param.in ? Read(job.param, tile.start, count, param) : nullptr;
+  if (shared.l2 != 0 && s.param) {
     for (int i = 0; i < count; ++i)
-      grad[i] = common.grad_scale * s.grad[i] + common.l2 * s.param[i];
+      grad[i] = shared.grad_scale * s.grad[i] + shared.l2 * s.param[i];
     s.grad = grad;
-  } else if (common.grad_scale != 1) {
-    for (int i = 0; i < count; ++i) grad[i] = common.grad_scale * s.grad[i];
+  } else if (shared.grad_scale != 1) {
+    for (int i = 0; i < count; ++i) grad[i] = shared.grad_scale * s.grad[i];
     s.grad = grad;
   }
-  const Array& output = job.in_place ? job.param : job.direction;
-  s.out = Target(output, tile.start, out);
+  s.out = job.result.out ? Target(job.result, tile.start, out) : out;
   step();
-  if (job.stochastic && output.type == Type::kBfloat16) {
-    RoundStochastically<Type::kBfloat16>(s.out, tile.start, count, job.count);
-  } else if (job.stochastic && output.type == Type::kFloat16) {
-    RoundStochastically<Type::kFloat16>(s.out, tile.start, count, job.count);
+  if (job.output == Output::kNothing) return;
+  if (job.output == Output::kUpdate)
+    ToUpdates(shared, shared.shrink != 0 ? s.param : nullptr, s.out, count);
+  const uint32_t phase = job.count * (InPlace(job) ? kParameterSalt : kUpdateSalt);
+  if (job.stochastic && job.result.type == Type::kBfloat16) {
+    RoundStochastically<Type::kBfloat16>(s.out, tile.start, count, phase);
+  } else if (job.stochastic && job.result.type == Type::kFloat16) {
+    RoundStochastically<Type::kFloat16>(s.out, tile.start, count, phase);
   }
-  Commit(output, tile.start, count, s.out);
+  Commit(job.result, tile.start, count, s.out);
 }
 
 template <class R>
 void StepFloats(const Job& job, int64_t first, int64_t last) {
   FlushDenormals flush;
-  Scratch scratch[2 + kMaxMoments];
+  Scratch scratch[3 + kMaxMoments];
   for (Tile tile(job, first); tile.Advance(job, last);) {
     Streams s = {};
     for (int k = 0; k < R::kMoments; ++k) {
-      s.old[k] = Read(job.moments[k], tile.start, tile.size(), scratch[2 + k].values);
-      s.next[k] = Target(job.moments[k], tile.start, scratch[2 + k].values);
+      s.old[k] = Read(job.moments[k], tile.start, tile.size(), scratch[3 + k].values);
+      s.next[k] = Target(job.moments[k], tile.start, scratch[3 + k].values);
     }
     StepTile(job, tile, s, scratch, [&] { StepValues<R, false>(job, s, tile.size()); });
     for (int k = 0; k < R::kMoments; ++k)
@@ -64,20 +78,23 @@ void StepFloats(const Job& job, int64_t first, int64_t last) {
   }
 }
 
-// A direction is only written, so storing it past the cache spares reading its memory first.
+// A direction in memory of its own is only written, so storing it past the cache spares reading
+// that memory first.
 bool BypassesCache(const Job& job) {
-  return !job.in_place && job.large && job.direction.type == Type::kFloat32 && FillsVectors(job) &&
-         uintptr_t(job.direction.out) % sizeof(F32) == 0;
+  return job.output == Output::kDirection && job.large && job.result.type == Type::kFloat32 &&
+         job.result.out != job.grad.in && FillsVectors(job) &&
+         uintptr_t(job.result.out) % sizeof(F32) == 0;
 }
 
 template <class R, class... Coders>
 void StepCodedTiles(const Job& job, int64_t first, int64_t last, Coders&... coders) {
-  Scratch scratch[2];
+  Scratch scratch[3];
   const bool bypass = BypassesCache(job), has_tails = !FillsVectors(job);
   const auto step_blocks =
-      job.in_place ? StepBlocks<R, true, Coders...> : StepBlocks<R, false, Coders...>;
-  const Array& other = job.param.in ? job.param : job.direction;
-  const char* other_memory = job.param.in ? other.in : bypass ? nullptr : other.out;
+      InPlace(job) ? StepBlocks<R, true, Coders...> : StepBlocks<R, false, Coders...>;
+  const Array& other = job.param.in ? job.param : job.result;
+  const bool fetches_result = !bypass && job.result.out != job.grad.in;
+  const char* other_memory = job.param.in ? other.in : fetches_result ? other.out : nullptr;
   for (Tile tile(job, first); tile.Advance(job, last);) {
     // Each pass fetches one array. A direction that bypasses the cache keeps the first one busy.
     const Prefetcher none, grads(job.grad.in, Width(job.grad.type), tile.start);

@@ -1,4 +1,4 @@
-// The recurrences: the twins of rules.py, with their scalars in the same order.
+// The recurrences: the same maths as rules/*.py, with the scalars in the same order.
 #pragma once
 
 #include "codecs.h"
@@ -103,7 +103,7 @@ struct Adam : Rule {
   static QUANTOPT_INLINE void FromCoded(F32* m) { m[0] *= RoughSqrt(m[1]); }
 };
 
-// Every rule, under the name that rules.py gives it.
+// Every rule, under the name that its Python class gives it.
 #define QUANTOPT_RULES(ENTRY)              \
   ENTRY("descent", Descent)                \
   ENTRY("lion", Lion<true>)                \

@@ -14,6 +14,8 @@ struct Streams {
   float *out, *next[kMaxMoments];
 };
 
+inline bool InPlace(const Job& job) { return job.output == Output::kParameter; }
+
 // Steps one vector: the rule, and in place the parameters too.
 template <class R, bool kInPlace>
 struct Stepper {
@@ -22,9 +24,9 @@ struct Stepper {
   const float *grad, *param;
 
   QUANTOPT_INLINE Stepper(const float* scalars, const Streams& s)
-      : rule(scalars + sizeof(Common) / sizeof(float)),
-        rate(Splat(-Load<Common>(scalars).rate)),
-        shrink(Splat(-Load<Common>(scalars).shrink)),
+      : rule(scalars + sizeof(SharedScalars) / sizeof(float)),
+        rate(Splat(-Load<SharedScalars>(scalars).rate)),
+        shrink(Splat(-Load<SharedScalars>(scalars).shrink)),
         grad(s.grad),
         param(s.param) {}
 
@@ -56,13 +58,13 @@ __attribute__((noinline)) void StepVectors(const float* scalars, const Streams& 
 // A last partial vector takes the same code through padded copies, so it gives the same bits.
 template <class R, bool kCoded>
 void StepValues(const Job& job, const Streams& s, int count) {
-  auto step = job.in_place ? StepVectors<R, kCoded, true> : StepVectors<R, kCoded, false>;
+  auto step = InPlace(job) ? StepVectors<R, kCoded, true> : StepVectors<R, kCoded, false>;
   int whole = count / kLanes * kLanes, bytes = 4 * (count - whole);
   if (whole > 0) step(job.scalars, s, whole);
   if (bytes == 0) return;
   float grad[kLanes] = {}, out[kLanes] = {}, m[kMaxMoments][kLanes] = {};
   __builtin_memcpy(grad, s.grad + whole, bytes);
-  if (job.in_place) __builtin_memcpy(out, s.param + whole, bytes);
+  if (InPlace(job)) __builtin_memcpy(out, s.param + whole, bytes);
   for (int k = 0; k < R::kMoments; ++k) __builtin_memcpy(m[k], s.old[k] + whole, bytes);
   step(job.scalars, {grad, out, {m[0], m[1], m[2]}, out, {m[0], m[1], m[2]}}, kLanes);
   __builtin_memcpy(s.out + whole, out, bytes);
@@ -110,7 +112,7 @@ void StepTails(const Job& job, const Streams& s, const Tile& tile, Coders&... co
   for (int b = 0; b < tile.blocks; ++b) {
     const int count = tile.length(b) % kLanes, start = tile.offsets[b + 1] - count;
     if (count == 0) continue;
-    const float* param = job.in_place ? s.param + start : nullptr;
+    const float* param = InPlace(job) ? s.param + start : nullptr;
     Streams tail = {
         s.grad + start, param, {}, s.out + start, {coders.BeginTail(b, start, count)...}};
     for (int k = 0; k < R::kMoments; ++k) tail.old[k] = tail.next[k];

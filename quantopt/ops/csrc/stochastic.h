@@ -1,4 +1,4 @@
-// Rounds float32 to a 16-bit type without bias: the twin of stochastic.py.
+// Rounds float32 to a 16-bit type without bias, as stochastic.py does.
 #pragma once
 
 #include "codecs.h"
@@ -8,13 +8,16 @@
 namespace quantopt {
 namespace {
 
+constexpr uint32_t kParameterSalt = 0xBB67AE85, kUpdateSalt = 0x3C6EF373;
+
 // Leaves in `values`, which start at `start` in their leaf, floats that the type holds exactly.
+// `phase` is the step count times a salt.
 template <Type kType>
-void RoundStochastically(float* values, int64_t start, int count, uint32_t step_count) {
+void RoundStochastically(float* values, int64_t start, int count, uint32_t phase) {
   constexpr int kDropped = kType == Type::kFloat16 ? 13 : 16;
   for (int i = 0; i < count; i += kLanes) {
     U32 mixed = (U32(LaneNumbers()) + uint32_t(start + i)) * kWeyl;
-    U32 draw = (mixed ^ mixed >> 15) * kGolden + step_count * 0xBB67AE85;
+    U32 draw = (mixed ^ mixed >> 15) * kGolden + phase;
     F32 x = Load<F32>(values + i), size = F32(MagnitudeBits(x)), lift = {};
     if (kType == Type::kFloat16) lift = size < 0x1p-14f ? Splat(0x1p-14f) : lift;
     F32 rounded =

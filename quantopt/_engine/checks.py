@@ -1,0 +1,86 @@
+"""Checks of hyperparameters. A traced one has no value yet, so only its type is checked."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def known(name: str, value: Any) -> float | None:
+    """Returns a scalar's value, or ``None`` if it is traced."""
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        real = jnp.issubdtype(value.dtype, jnp.floating) or jnp.issubdtype(value.dtype, jnp.integer)
+        if real and value.ndim == 0:
+            return None if isinstance(value, jax.core.Tracer) else float(value)
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return float(value)
+    raise TypeError(f"{name} must be a real number, got {value!r}.")
+
+
+def is_zero(value: Any) -> bool:
+    """Whether a checked scalar or schedule is known to be zero."""
+    return not callable(value) and not isinstance(value, jax.core.Tracer) and float(value) == 0
+
+
+def non_negative(**values: Any) -> None:
+    """Raises unless each value is a finite number, 0 or more."""
+    for name, value in values.items():
+        number = known(name, value)
+        if number is not None and not 0 <= number < math.inf:
+            raise ValueError(f"{name} must be finite and 0 or more, got {number}.")
+
+
+def whole(**values: Any) -> None:
+    """Raises unless each value is a whole number."""
+    for name, value in values.items():
+        number = known(name, value)
+        if number is not None and not number.is_integer():
+            raise ValueError(f"{name} must be a whole number, got {value!r}.")
+
+
+def rates(**values: Any) -> None:
+    """Raises unless each value is a schedule or passes :func:`non_negative`."""
+    non_negative(**{name: value for name, value in values.items() if not callable(value)})
+
+
+def fractions(**values: Any) -> None:
+    """Raises unless each value lies in [0, 1) and has the precision that a beta needs."""
+    for name, value in values.items():
+        number = known(name, value)
+        if getattr(value, "dtype", None) in (jnp.bfloat16, jnp.float16):
+            raise TypeError(
+                f"{name} has type {value.dtype}, too coarse for a value near 1 (bfloat16 rounds "
+                "0.999 to 1). Pass it as float32; with optax.inject_hyperparams, which takes the "
+                "parameters' type, set hyperparam_dtype=jnp.float32."
+            )
+        if number is not None and not 0 <= number < 1:
+            raise ValueError(f"{name} must be at least 0 and below 1, got {number}.")
+
+
+def flags(**values: Any) -> None:
+    """Raises unless each value is a Python or NumPy boolean."""
+    for name, value in values.items():
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"{name} must be True or False, got {value!r}.")
+
+
+def positive(**values: Any) -> None:
+    """Raises unless each value is a finite number above 0."""
+    for name, value in values.items():
+        number = known(name, value)
+        if number is not None and not 0 < number < math.inf:
+            raise ValueError(f"{name} must be finite and above 0, got {number}.")
+
+
+def loss_scale(value: Any) -> Any:
+    """Returns what the gradients were multiplied by. ``None`` means 1, and so does CPUAdam's -1."""
+    if value is None or known("loss_scale", value) == -1:
+        return 1.0
+    positive(loss_scale=value)
+    scale = jnp.asarray(value, jnp.float32)
+    return jnp.where(scale < 0, 1.0, scale)

@@ -1,0 +1,258 @@
+"""The only ``init`` and ``update``: walks the trees and hands each leaf to a kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.tree_util import KeyPath
+from jax.typing import ArrayLike
+
+from quantopt._engine import checks, paging, placement
+from quantopt._engine.leaf import Decay, LeafStep
+from quantopt._engine.storage import CONVERT, LeafStorage, Storage
+from quantopt._engine.trees import Flat, Mask, as_float_array, leaf_name, mask_leaves
+from quantopt.clipping import norm_factor
+from quantopt.ops import backends
+from quantopt.ops.backends.base import BackendName
+from quantopt.ops.codec.layout import Layout
+from quantopt.ops.operands import Operands, SharedScalars
+from quantopt.ops.quantized import encode_array
+from quantopt.ops.rules import Rule
+from quantopt.state import FORMAT_VERSION, check_format
+from quantopt.training.chain import STOCHASTIC, Fused
+
+
+class Scaling(NamedTuple):
+    """How the gradient is scaled before the rule, and the rule's direction after it.
+
+    Attributes:
+        scalars: Takes the number of steps made so far and whether a leaf decays.
+        decay: The kind of weight decay, or ``None`` if no leaf decays.
+        mask: The user's mask of the leaves that decay.
+        max_norm: Each leaf's gradient is clipped to this norm, if it is positive.
+        loss_scale: For a step that is given none.
+    """
+
+    scalars: Callable[[jax.Array, bool], SharedScalars] = lambda count, decays: SharedScalars()
+    decay: Decay = None
+    mask: Mask = None
+    max_norm: ArrayLike | None = None
+    loss_scale: ArrayLike | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FusedOptimizer:
+    """A rule, with everything that makes an Optax transformation of it.
+
+    Attributes:
+        rule: The recurrence.
+        scalars: Takes the number of steps made so far, and returns the rule's scalars.
+        storage: How moments are kept.
+        backend: The user's ``backend``.
+        scaling: The learning rate and weight decay. By default the update is the direction.
+    """
+
+    rule: Rule
+    scalars: Callable[[jax.Array], Sequence[ArrayLike]]
+    storage: Storage
+    backend: BackendName
+    scaling: Scaling = dataclasses.field(default_factory=Scaling)
+
+    def __post_init__(self) -> None:
+        backends.check_name(self.backend)
+
+    def transformation(self) -> Fused:
+        """Returns this optimizer as Optax's pair of functions."""
+        return Fused.of(self.init, self.update, self.apply)
+
+    @property
+    def _fields(self) -> tuple[list[str], list[str]]:
+        """The state's fields that hold trees of moments, and those that hold their metadata."""
+        names = list(self.rule.moments)
+        return names, [f"{name}_meta" for name in names] if self.storage.has_meta else []
+
+    def init(self, params: optax.Params) -> optax.OptState:
+        """Returns the state before the first step."""
+        flat, (names, metas) = Flat.of(params), self._fields
+        count, kinds = jnp.zeros((), jnp.int32), list(self.rule.moments.values())
+        initial = self.rule.initial_values(lambda: self.scalars(count))
+        columns: dict[str, list[jax.Array | None]] = {field: [] for field in names + metas}
+        for path, leaf in zip(flat.paths, flat.leaves, strict=True):
+            arrays: Sequence[jax.Array | None] = [None] * len(columns)
+            if leaf is not None:
+                param = _check_param(path, leaf)
+                arrays = self._init_leaf(param, self.storage.for_leaf(path, param, kinds), initial)
+            for column, array in zip(columns.values(), arrays, strict=True):
+                column.append(array)
+        fields = dict.fromkeys(f"{name}_meta" for name in names) | {
+            field: placement.fit_boxes(flat.rebuild(column), params)
+            for field, column in columns.items()
+        }
+        version = jnp.full(FORMAT_VERSION, FORMAT_VERSION, jnp.uint8)
+        return self.rule.state_class(count=count, format=version, **fields)
+
+    def _init_leaf(
+        self, param: jax.Array, storage: LeafStorage, initial: tuple[ArrayLike, ...] | None
+    ) -> list[jax.Array]:
+        """Returns a leaf's moments, and then their metadata."""
+        specs = [*storage.values, *[storage.meta] * len(self._fields[1])]
+        arrays = [placement.zeros(param, *spec) for spec in specs]
+        if initial is not None:
+            fills = self._encode_constants(initial, storage)
+            for i, fill in enumerate(fills):
+                arrays[i] += fill.astype(arrays[i].dtype)
+        return paging.to_host(arrays) if self.storage.paged else arrays
+
+    def _encode_constants(
+        self, values: tuple[ArrayLike, ...], storage: LeafStorage
+    ) -> list[jax.Array]:
+        """Returns the one element of each stored array, for moments that are constant."""
+        moments = tuple(jnp.asarray(value, jnp.float32) for value in values)
+        if storage.codec is None:
+            return list(moments)
+        pair = Layout((2,), axis=0, blocks_per_row=1, bits=storage.codec.bits)
+        coded = zip(self.rule.to_coded(moments), self.rule.moments.values(), strict=True)
+        codes, metas = zip(*(encode_array(jnp.full(2, x), pair, k) for x, k in coded), strict=True)
+        return [array[0] for array in codes + metas]
+
+    def update(
+        self,
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None = None,
+        **extra: Any,
+    ) -> tuple[optax.Updates, optax.OptState]:
+        """Returns the updates and the new state. Of the extra arguments it reads ``loss_scale``."""
+        return self._step(updates, state, params, extra.get("loss_scale"), None)
+
+    def apply(
+        self, grads: optax.Updates, state: optax.OptState, params: optax.Params, **extra: Any
+    ) -> tuple[optax.Params, optax.OptState]:
+        """Returns the new parameters and state."""
+        rounds = extra.get(STOCHASTIC, False)
+        return self._step(grads, state, params, extra.get("loss_scale"), rounds)
+
+    def _step(
+        self, grads: Any, state: Any, params: Any, loss_scale: Any, rounds: bool | None
+    ) -> tuple[Any, Any]:
+        if params is None and self.scaling.decay:
+            raise ValueError(
+                "Weight decay needs the parameters, but params is None. Call "
+                "update(grads, state, params), or set weight_decay=0."
+            )
+        flat, (names, metas) = Flat.of(grads), self._fields
+        fix = "Pass gradients with the structure of the parameters."
+        flat_params = None if params is None else flat.match(params, "the gradients", "params", fix)
+        trees = self._flatten_state(state, flat)
+        decays = [self.scaling.decay is not None] * len(flat.leaves)
+        if self.scaling.decay and self.scaling.mask is not None:
+            decays = mask_leaves(self.scaling.mask, params)
+        scalars = self._scalars(state.count, loss_scale, sorted(set(decays)))
+        count, pager, outs = state.count.astype(jnp.uint32), paging.Pager(), []
+
+        for i, (path, grad) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
+            param = None if flat_params is None else flat_params.leaves[i]
+            if grad is None:
+                outs.append(None if rounds is None else param)
+                continue
+            shared, vector = scalars[decays[i]]
+            moments, meta = (tuple(trees[f].leaves[i] for f in fields) for fields in (names, metas))
+            x = Operands(vector, count, *_check_leaf(path, grad, param, params), moments, meta)
+            leaf = self._leaf_step(path, x, decays[i])
+            if self.scaling.max_norm is not None:  # It joins the first scalar, so no copy is made.
+                factor = norm_factor(x.grad, shared.grad_scale, self.scaling.max_norm)
+                x = x._replace(scalars=jnp.concatenate([vector[:1] * factor, vector[1:]]))
+            x = x._replace(metas=meta if leaf.storage.codec else ())
+            if rounds is None:
+                new = leaf.update(x, shared, pager)
+            else:
+                new = leaf.parameter(x, shared, pager, rounds)
+            outs.append(new.update if rounds is None else new.param)
+            for field, array in zip(names + metas, new.moments + (new.metas or meta), strict=True):
+                trees[field].leaves[i] = array
+
+        check_format(state)
+        fields = {field: tree.rebuild(tree.leaves) for field, tree in trees.items()}
+        state = state._replace(count=optax.safe_increment(state.count), **fields)
+        return (flat_params if rounds is not None and flat_params else flat).rebuild(outs), state
+
+    def _scalars(
+        self, count: jax.Array, loss_scale: Any, cases: list[bool]
+    ) -> dict[bool, tuple[SharedScalars, jax.Array]]:
+        """Returns the scalars, loose and as an operand, for leaves with decay and without."""
+        grad_scale = 1.0 / checks.loss_scale(
+            self.scaling.loss_scale if loss_scale is None else loss_scale
+        )
+        own, scalars = self.scalars(count), {}
+        for decays in cases:
+            shared = self.scaling.scalars(count, decays)._replace(grad_scale=grad_scale)
+            scalars[decays] = (
+                shared,
+                # Not jnp.stack, which fails when vmap maps over an explicit mesh axis.
+                jnp.concatenate([jnp.asarray(s, jnp.float32)[None] for s in (*shared, *own)]),
+            )
+        return scalars
+
+    def _leaf_step(self, path: KeyPath, x: Operands, decays: bool) -> LeafStep:
+        """Checks that a leaf's state is stored as this optimizer would store it."""
+        like, kinds = x.grad if x.param is None else x.param, list(self.rule.moments.values())
+        storage = self.storage.for_leaf(path, like, kinds, x.moments[:1] + x.metas[:1])
+        storage.check(path, x.moments, x.metas)
+        return LeafStep(
+            path=path,
+            rule=self.rule,
+            storage=storage,
+            backend=self.backend,
+            paged=self.storage.paged,
+            decay=self.scaling.decay if decays else None,
+        )
+
+    def _flatten_state(self, state: Any, grads: Flat) -> dict[str, Flat]:
+        names = tuple(self.rule.moments)
+        if not isinstance(state, self.rule.state_class):
+            found = f"{type(state).__module__}.{type(state).__name__}"
+            raise TypeError(
+                f"This optimizer's state is a quantopt {self.rule.state_class.__name__}, got "
+                f"{found}. Restore a checkpoint with the result of init as its target. {CONVERT}"
+            )
+        trees = {}
+        for name in names:
+            trees[name] = grads.match(getattr(state, name), "the gradients", "the state", CONVERT)
+            meta = getattr(state, f"{name}_meta")
+            if self.storage.has_meta and meta is not None:
+                trees[f"{name}_meta"] = grads.match(meta, "the gradients", "the state", CONVERT)
+            elif self.storage.has_meta != (meta is not None) and grads.paths:
+                sizes = [jnp.size(leaf) if leaf is not None else 0 for leaf in grads.leaves]
+                raise ValueError(
+                    f"State for {leaf_name(grads.paths[sizes.index(max(sizes))])} and the other "
+                    f"leaves was made with {'float32' if meta is None else 'a blockwise codec'}, "
+                    f"but this optimizer has codec={self.storage.codec!r}. {CONVERT}"
+                )
+        return trees
+
+
+def _check_param(path: KeyPath, leaf: Any) -> Any:
+    """Checks a parameter for ``init``, which needs only its shape and dtype."""
+    if isinstance(leaf, jax.ShapeDtypeStruct) and jnp.issubdtype(leaf.dtype, jnp.floating):
+        return leaf
+    return as_float_array(path, leaf, "parameter")
+
+
+def _check_leaf(
+    path: KeyPath, grad: Any, param: Any, params: Any
+) -> tuple[jax.Array, jax.Array | None]:
+    grad = as_float_array(path, grad, "gradient")
+    if params is None:
+        return grad, None
+    param = as_float_array(path, param, "parameter")
+    if param.shape != grad.shape:
+        raise ValueError(
+            f"{leaf_name(path)} has shape {param.shape}, but its gradient has shape {grad.shape}. "
+            "Pass the gradients of these parameters."
+        )
+    return grad, param

@@ -1,0 +1,120 @@
+"""Puts new state where its parameter is: on its devices, split as it is, in a Flax box like its."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from quantopt.ops import sharding
+from quantopt.ops.codec.layout import Shape
+
+_USUAL_SPLIT = 8  # Assumed for a mesh axis whose size is not known.
+
+
+def zeros(param: Any, shape: Shape, dtype: Any) -> jax.Array:
+    """Returns zeros that are split like ``param``, as far as ``shape`` allows."""
+    if isinstance(param, jax.core.Tracer):
+        placed = jax.typeof(param).sharding
+        if not placed.mesh.explicit_axes:
+            return _zeros_that_follow(param, shape, dtype)
+        # Any other axes of the mesh are automatic, so each explicit shard follows too.
+        fitted = sharding.fit(placed, shape)
+        return jax.shard_map(
+            lambda shard: _zeros_that_follow(shard, fitted.shard_shape(shape), dtype),
+            mesh=placed.mesh,
+            in_specs=fitted.spec,
+            out_specs=fitted.spec,
+            axis_names=sharding.explicit_names(placed.mesh),
+        )(jax.sharding.reshard(param, fitted))
+    placed = getattr(param, "sharding", None)
+    if isinstance(placed, NamedSharding) and isinstance(placed.mesh, jax.sharding.Mesh):
+        return jnp.zeros(shape, dtype, device=sharding.fit(placed, shape))
+    if getattr(param, "committed", False) and len(param.devices()) == 1:
+        return jnp.zeros(shape, dtype, device=next(iter(param.devices())))
+    return jnp.zeros(shape, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _zeros_that_follow(param: jax.Array, shape: Shape, dtype: Any) -> jax.Array:
+    """Makes zeros depend on ``param``, so that the partitioner gives them its automatic axes."""
+    if param.size == 0 or any(n > m for n, m in zip(shape, param.shape, strict=True)):
+        return jnp.zeros(shape, dtype)
+    # Each of the equal parts that both arrays can be cut into gives its start.
+    parts = [math.gcd(n, m) for n, m in zip(shape, param.shape, strict=True)]
+    cut = param.reshape([k for p, m in zip(parts, param.shape, strict=True) for k in (p, m // p)])
+    ends = [k for p, n in zip(parts, shape, strict=True) for k in (p, n // p)]
+    x = lax.slice(cut, [0] * len(ends), ends).reshape(shape)
+    # The barrier keeps the compiler from seeing that the result is constant.
+    return ((x != x) & lax.optimization_barrier(jnp.zeros((), bool))).astype(dtype)
+
+
+def with_automatic_axes(function: Callable[..., Any], *args: Any) -> Any:
+    """Outside ``jit``, calls a function whose reshapes explicit mesh axes would refuse.
+
+    Its results are split like its first argument, as far as their shapes allow.
+    """
+    placed = getattr(args[0], "sharding", None)
+    if not isinstance(placed, NamedSharding) or not placed.mesh.explicit_axes:
+        return function(*args)
+    mesh = jax.sharding.Mesh(placed.mesh.devices, placed.mesh.axis_names)  # type: ignore[arg-type]
+    with jax.set_mesh(mesh):
+        results = function(
+            *(
+                jax.device_put(arg, sharding.fit(NamedSharding(mesh, placed.spec), arg.shape))
+                if isinstance(arg, jax.Array)
+                else arg
+                for arg in args
+            )
+        )
+    return jax.tree.map(lambda x: jax.device_put(x, sharding.fit(placed, x.shape)), results)
+
+
+def _annotations(node: Any) -> dict[str, Any]:
+    """Returns the partitioning annotations of a Linen box or an NNX variable, by attribute."""
+    if hasattr(node, "replace_boxed") and hasattr(node, "names"):
+        return {"names": node.names}
+    if hasattr(node, "get_metadata") and hasattr(node, "replace"):
+        found = node.get_metadata()
+        return {k: found[k] for k in ("out_sharding", "optimizer_sharding") if found.get(k)}
+    return {}
+
+
+def fit_boxes(state: Any, params: Any) -> Any:
+    """Drops from Flax annotations the mesh axes that do not divide an array of state.
+
+    Metadata is shorter than its parameter, and Flax raises if a box's spec does not divide it.
+    """
+
+    def fit_box(box: Any, param_box: Any) -> Any:
+        annotations, arrays = _annotations(box), jax.tree.leaves((box, param_box))
+        if not annotations or len(arrays) != 2 or arrays[0].shape == arrays[1].shape:
+            return box
+        mesh = getattr(box, "mesh", None) or jax.sharding.get_abstract_mesh()
+        fitted = {
+            k: _fit(v, arrays[0].shape, arrays[1].shape, mesh) for k, v in annotations.items()
+        }
+        return box if fitted == annotations else box.replace(**fitted)
+
+    return jax.tree.map(fit_box, state, params, is_leaf=lambda node: bool(_annotations(node)))
+
+
+def _fit(annotation: Any, shape: Shape, param_shape: Shape, mesh: Any) -> Any:
+    if isinstance(annotation, NamedSharding):
+        return sharding.fit(annotation, shape)
+
+    def divides(names: sharding.Names, length: int, full: int) -> bool:
+        if all(name in mesh.shape for name in names):
+            return length % math.prod(mesh.shape[name] for name in names) == 0
+        return length % math.gcd(full, _USUAL_SPLIT) == 0
+
+    split = sharding.names_by_axis(annotation, len(shape))
+    axes = zip(annotation, split, shape, param_shape, strict=False)
+    kept = tuple(entry if divides(names, n, full) else None for entry, names, n, full in axes)
+    return PartitionSpec(*kept) if isinstance(annotation, PartitionSpec) else kept

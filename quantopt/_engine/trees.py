@@ -1,0 +1,96 @@
+"""Lines up trees that should have the parameters' structure, and names their leaves."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import GetAttrKey, KeyPath, PyTreeDef, keystr
+
+Mask: TypeAlias = Any
+"""A tree of booleans like the parameters or a prefix of them, or a function that returns one."""
+
+
+def _is_none(x: Any) -> bool:
+    return x is None
+
+
+def _unboxed(path: KeyPath) -> KeyPath:
+    """Drops the step into a Flax box: NNX boxes leaves for ``init`` and not for ``update``."""
+    return path[:-1] if path and path[-1] == GetAttrKey("value") else path
+
+
+def leaf_name(path: KeyPath) -> str:
+    """Returns a leaf's name for messages, such as ``params['head']['kernel']``."""
+    return "params" + keystr(path)
+
+
+@dataclasses.dataclass(frozen=True)
+class Flat:
+    """A flattened tree, in which ``None`` counts as a leaf."""
+
+    paths: list[KeyPath]
+    leaves: list[Any]
+    treedef: PyTreeDef
+
+    @classmethod
+    def of(cls, tree: Any) -> Flat:
+        """Flattens ``tree``."""
+        pairs, treedef = jax.tree.flatten_with_path(tree, is_leaf=_is_none)
+        return cls([_unboxed(path) for path, _ in pairs], [leaf for _, leaf in pairs], treedef)
+
+    def rebuild(self, leaves: list[Any]) -> Any:
+        """Returns a tree of this structure."""
+        return jax.tree.unflatten(self.treedef, leaves)
+
+    def match(self, tree: Any, own: str, other: str, fix: str) -> Flat:
+        """Flattens ``tree``, and raises naming a leaf if it does not have the same ones."""
+        flat = Flat.of(tree)
+        if flat.paths == self.paths:
+            return flat
+        for have, lack, here, there in ((self, flat, own, other), (flat, self, other, own)):
+            present = set(lack.paths)
+            for path in have.paths:
+                if path not in present:
+                    raise ValueError(f"{leaf_name(path)} is in {here} but not in {there}. {fix}")
+        raise ValueError(f"The leaves of {own} and {other} come in different orders. {fix}")
+
+
+def as_float_array(path: KeyPath, leaf: Any, role: str) -> jax.Array:
+    """Returns a parameter or gradient as an array, and raises if no optimizer here can step it."""
+    dtype = getattr(leaf, "dtype", float if isinstance(leaf, float) else None)
+    if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
+        found = type(leaf).__name__ if dtype is None else dtype
+        raise TypeError(
+            f"The {role} at {leaf_name(path)} has type {found}, "
+            "but quantopt steps real floating-point arrays only. Cast it, or route it elsewhere "
+            "with optax.partition (optax.set_to_zero() freezes it)."
+        )
+    return jnp.asarray(leaf)
+
+
+def mask_leaves(mask: Any, params: Any) -> list[bool]:
+    """Returns a decay mask's value for each leaf of ``Flat.of(params)``."""
+    # An Equinox model is callable, and so is a mask of its shape: look at the leaves.
+    if callable(mask) and all(callable(leaf) for leaf in jax.tree.leaves(mask)):
+        mask = mask(params)
+
+    def spread(flag: Any, subtree: Any) -> list[bool]:
+        if isinstance(flag, jax.core.Tracer) or np.ndim(flag):
+            raise TypeError(
+                f"mask must hold one True or False for a leaf, got {flag!r}. With "
+                "optax.inject_hyperparams, name the mask in static_args."
+            )
+        return [bool(flag)] * len(jax.tree.leaves(subtree, is_leaf=_is_none))
+
+    flags, treedef = jax.tree.flatten(mask, is_leaf=_is_none)
+    try:
+        subtrees = treedef.flatten_up_to(params)  # type: ignore[attr-defined]
+    except ValueError as error:
+        raise ValueError(
+            f"mask must have the structure of params, or be a prefix of it: {error}"
+        ) from None
+    return [value for pair in zip(flags, subtrees, strict=True) for value in spread(*pair)]

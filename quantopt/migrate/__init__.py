@@ -1,0 +1,1 @@
+"""Configurations and saved states that come from other libraries."""

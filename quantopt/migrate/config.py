@@ -1,0 +1,194 @@
+"""Builds an optimizer from a name and options as a file or a command line gives them."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import optax
+
+from quantopt import optimizers, schedules
+from quantopt.migrate import bitsandbytes, colossalai, labml, openai
+from quantopt.ops.quantized import Blockwise
+
+_LIBRARIES = {
+    "bitsandbytes": bitsandbytes,
+    "labml": labml,
+    "openai": openai,
+    "colossalai": colossalai,
+}
+UPSTREAM = {
+    f"{prefix}.{name}": build
+    for prefix, library in _LIBRARIES.items()
+    for name, build in library.BUILDERS.items()
+}
+_BUILDERS = optimizers.BY_NAME | UPSTREAM
+_BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
+    ["false", "no", "off", "0"], False
+)
+_NOTHING = ("none", "null", "~", "")
+# The same option in another library. Spelling alone would not find these.
+_SYNONYMS = [
+    {"lr", "learning_rate", "alpha"},
+    {"betas", "b1", "beta1"},
+    {"betas", "b2", "beta2"},
+    {"e", "eps", "epsilon"},
+    {"l2", "wd", "weight_decay"},
+    {"t_total", "total_steps"},
+    {"loss_scale", "div_scale"},
+    {"optimized_update", "optimized_adam_update", "fold_eps"},
+]
+
+
+def from_config(optimizer: str, **options: Any) -> optax.GradientTransformationExtraArgs:
+    """Builds an optimizer by name.
+
+    Names may be in any letter case. Values may be as YAML, JSON or a command line gives them:
+    ``"1e-4"``, ``"true"``, ``"none"``, ``[0.9, 0.99]`` or ``"0.9,0.99"``. A mapping is a
+    :class:`Blockwise` for ``codec``, and for a rate it is the arguments of the function in
+    :mod:`quantopt.schedules` that its key ``schedule`` names.
+
+    Args:
+        optimizer: One of quantopt's, such as ``"lion8bit"``, or another library's with its prefix:
+            ``"bitsandbytes.PagedLion8bit"``, ``"labml.RAdam"``, ``"openai.OpenAIAdam"``,
+            ``"colossalai.CPUAdam"``. Those take that library's options and defaults, and
+            ``codec``, ``backend`` and ``paged``.
+        **options: The optimizer's options. One that it cannot use raises.
+
+    Examples:
+        >>> tx = quantopt.from_config("bitsandbytes.Lion8bit", lr="1e-4", betas=[0.9, 0.99])
+        >>> tx.init(jnp.ones(4096))[0].mu.dtype.name
+        'int8'
+    """
+    name = _find(optimizer)
+    return _call(name, _BUILDERS[name], options)
+
+
+def _suggest(word: str, valid: Iterable[str]) -> str:
+    lowered = {name.lower(): name for name in valid}
+    same = [name for group in _SYNONYMS if word in group for name in sorted(group & set(lowered))]
+    close = same or difflib.get_close_matches(word, lowered, n=1)
+    return f" Did you mean {' and '.join(repr(lowered[name]) for name in close)}?" if close else ""
+
+
+def _find(optimizer: object) -> str:
+    if not isinstance(optimizer, str):
+        raise TypeError(f"optimizer must be a name such as 'lion8bit', got {optimizer!r}.")
+    given = optimizer.strip()
+    key = given.lower().replace("-", "_")
+    exact = [name for name in _BUILDERS if name.lower() == key]
+    namesakes = [name for name in UPSTREAM if name.lower().endswith(f".{key}")]
+    if namesakes and (not exact or any(name.endswith(f".{given}") for name in namesakes)):
+        raise ValueError(
+            f"optimizer={optimizer!r} does not say whose defaults to take, and libraries differ. "
+            f"Choose one of {exact + namesakes}."
+        )
+    if exact:
+        return exact[0]
+    hint = _suggest(key, _BUILDERS)
+    if "." not in key:  # A misspelt name with no prefix may be nearest to an upstream's own.
+        bare = {name.rpartition(".")[2].lower(): name for name in reversed(_BUILDERS)}
+        close = difflib.get_close_matches(key, bare, n=1)
+        hint = f" Did you mean {bare[close[0]]!r}?" if close else hint
+    raise ValueError(f"Unknown optimizer {optimizer!r}.{hint} The names are {list(_BUILDERS)}.")
+
+
+def _call(name: str, build: Callable[..., Any], options: Mapping[Any, Any]) -> Any:
+    accepted = inspect.signature(build).parameters
+    values: dict[str, Any] = {}
+    for given, value in options.items():
+        key = str(given).strip().lower().replace("-", "_")
+        if key not in accepted:
+            raise ValueError(
+                f"{name} cannot use the option {given}={value!r}.{_suggest(key, accepted)} "
+                f"Its options are {list(accepted)}."
+            )
+        if key in values:
+            raise ValueError(f"The option {key!r} is given twice, once as {given!r}. Keep one.")
+        values[key] = _parse(key, value, accepted[key].default)
+    missing = [
+        k for k, option in accepted.items() if option.default is option.empty and k not in values
+    ]
+    if missing:
+        raise ValueError(f"{name} needs the options {missing}, which have no default.")
+    return build(**values)
+
+
+def _parse(key: str, value: Any, default: Any) -> Any:
+    """An option that ``_PARSERS`` does not list is a flag if its default is, or else a number."""
+    is_nothing = value is None or (isinstance(value, str) and _word(key, value) in _NOTHING)
+    if is_nothing and (default is None or key == "block_size"):
+        return None
+    return _PARSERS.get(key, _flag if isinstance(default, bool) else _number)(key, value)
+
+
+def _word(key: str, value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _flag(key: str, value: Any) -> bool:
+    word = _word(key, str(value))
+    if word not in _BOOLEANS:
+        raise ValueError(f"{key} must be true or false, got {value!r}.")
+    return _BOOLEANS[word]
+
+
+def _betas(key: str, value: Any) -> tuple[Any, ...]:
+    parts = value.strip(" ()[]").replace(",", " ").split() if isinstance(value, str) else value
+    if not isinstance(parts, Sequence | np.ndarray) or len(parts) != 2:
+        raise ValueError(f"{key} must be two numbers, such as [0.9, 0.99], got {value!r}.")
+    return tuple(_number(key, part) for part in parts)
+
+
+def _whole_number(key: str, value: Any) -> int:
+    number = _number(key, value)
+    if not isinstance(number, numbers.Real) or not float(number).is_integer():
+        raise ValueError(f"{key} must be a whole number, got {value!r}.")
+    return int(float(number))
+
+
+def _rate(key: str, value: Any) -> Any:
+    return _schedule(key, value) if isinstance(value, Mapping) else _number(key, value)
+
+
+def _codec(key: str, value: Any) -> Any:
+    return _call("Blockwise", Blockwise, value) if isinstance(value, Mapping) else _word(key, value)
+
+
+def _number(key: str, value: Any) -> Any:
+    """Parses text. Anything else but nothing or a boolean is the optimizer's to check."""
+    if not isinstance(value, str | bool | None):
+        return value
+    try:
+        return float(str(value))
+    except ValueError:
+        raise ValueError(
+            f"{key} must be a number, such as 0.001 or '1e-3', got {value!r}."
+        ) from None
+
+
+def _schedule(key: str, config: Mapping[Any, Any]) -> optax.Schedule:
+    options = {str(k).lower(): v for k, v in config.items()}
+    name = str(options.pop("schedule", None)).strip().lower()
+    if name not in schedules.__all__:
+        raise ValueError(
+            f"{key} is a mapping, so its key 'schedule' must be one of {schedules.__all__}, got "
+            f"{name!r}.{_suggest(name, schedules.__all__)}"
+        )
+    return _call(name, getattr(schedules, name), options)
+
+
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "betas": _betas,
+    "codec": _codec,
+    "is_paged": _flag,
+    **dict.fromkeys(["learning_rate", "lr", "weight_decay"], _rate),
+    **dict.fromkeys(["bits", "block_size", "min_size"], _whole_number),
+    **dict.fromkeys(["optim_bits", "min_8bit_size", "percentile_clipping"], _whole_number),
+    **dict.fromkeys(["backend", "decay_mode", "schedule", "args"], _word),
+    **dict.fromkeys(["mu_dtype", "accumulator_dtype", "mask", "weight_decay_mask"], _word),
+}

@@ -1,0 +1,85 @@
+"""What every back end provides."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable
+from typing import Any, Literal
+
+from quantopt.ops.operands import Operands, Results
+from quantopt.ops.step import StepSpec
+
+BackendName = Literal["auto", "cpu", "pallas", "xla"]
+
+ISA_VARIABLE = "QUANTOPT_ISA"
+INTERPRET_VARIABLE = "QUANTOPT_PALLAS_INTERPRET"
+
+# Capabilities by name, for a step that is compiled for a GPU that is not in this machine.
+_OLD_CARDS = {
+    r"\b(T4G?|RTX 20\d\d|Quadro)\b": (7, 5),
+    r"\b(V100S?|P100|P40?|K80|M60|GTX|TITAN)\b": (7, 0),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """The device that a step is compiled for, and what the environment asks of the kernels.
+
+    Attributes:
+        platform: ``"cpu"``, ``"cuda"``, ``"rocm"``, ``"tpu"`` or another of JAX's.
+        kind: The device's name, if it is known.
+        capability: A CUDA card's compute capability. An unknown card is taken to be recent.
+        isa: The instruction set that the C++ kernel must use, or ``""`` for the best.
+        interpret: Run Pallas kernels in the interpreter.
+    """
+
+    platform: str
+    kind: str = ""
+    capability: tuple[int, int] = (9, 0)
+    isa: str = ""
+    interpret: bool = False
+
+    @classmethod
+    def of(cls, device: Any) -> Target:
+        """Describes a ``jax.Device``, or the abstract device of a mesh."""
+        platform, kind = device.platform, device.device_kind
+        if platform == "gpu":
+            version = getattr(getattr(device, "client", None), "platform_version", "")
+            platform = "rocm" if "rocm" in version.lower() else "cuda"
+        target = cls(
+            platform,
+            kind,
+            isa=os.environ.get(ISA_VARIABLE, ""),
+            interpret=os.environ.get(INTERPRET_VARIABLE, "0") not in ("", "0"),
+        )
+        if stated := re.match(r"(\d+)\.(\d+)", str(getattr(device, "compute_capability", ""))):
+            return dataclasses.replace(target, capability=(int(stated[1]), int(stated[2])))
+        named = (known for names, known in _OLD_CARDS.items() if re.search(names, kind, re.I))
+        return dataclasses.replace(target, capability=next(named, target.capability))
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """One way to step a leaf. Each ``problem`` returns why it cannot, or ``None`` if it can.
+
+    Attributes:
+        name: The value of ``backend=`` that asks for it.
+        platform: The only platform that it runs on, or ``None`` for any.
+        summary: Why ``"auto"`` takes it, to follow the word "because".
+        step: Steps one leaf, or one shard of it.
+        device_problem: Looks at the device and at what is installed.
+        rule_problem: Looks at the rule.
+        shard_problem: Looks at the shapes of one shard.
+        takes_float_state: Whether ``"auto"`` gives it leaves with float moments too.
+    """
+
+    name: BackendName
+    platform: str | None
+    summary: str
+    step: Callable[[StepSpec, Operands, Target], Results]
+    device_problem: Callable[[Target], str | None] = lambda target: None
+    rule_problem: Callable[[StepSpec], str | None] = lambda spec: None
+    shard_problem: Callable[[Operands], str | None] = lambda x: None
+    takes_float_state: bool = True

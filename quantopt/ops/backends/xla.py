@@ -1,0 +1,183 @@
+"""The jax.numpy back end: the oracle for the kernels, and the path on any other platform."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from quantopt.ops.backends.base import Backend
+from quantopt.ops.codec import packing
+from quantopt.ops.codec.layout import Layout, ceil_div
+from quantopt.ops.operands import Operands, Results
+from quantopt.ops.step import Blocks, StepSpec, block_step
+from quantopt.ops.stochastic import flat_index
+
+CHUNK_VALUES = 1 << 20
+"""The most coded values that are stepped at once, which bounds the temporaries."""
+
+
+def step(spec: StepSpec, x: Operands) -> Results:
+    """Steps one leaf."""
+    if not x.metas:
+        return block_step(spec, list(x.scalars), x, None)
+    if spec.one_block:
+        return _step_one_block(spec, x)
+    if x.grad.size > CHUNK_VALUES // 4:
+        return _step_in_chunks(spec, x)
+    return _step_blocks(spec, x, x.layout, x.layout, (np.uint32(0), np.uint32(0)))
+
+
+def _step_one_block(spec: StepSpec, x: Operands) -> Results:
+    """Reshapes nothing, so that the partitioner can split it like any reduction."""
+    shape = x.grad.shape
+    position = flat_index(shape)
+    blocks = Blocks(8, jnp.zeros((), jnp.uint32), position, position, axis=tuple(range(len(shape))))
+    codes = tuple(m.astype(jnp.int32) for m in x.moments)
+    new = block_step(spec, list(x.scalars), x._replace(moments=codes), blocks)
+    stored = (code.astype(old.dtype) for code, old in zip(new.moments, x.moments, strict=True))
+    return new._replace(moments=tuple(stored))
+
+
+def _step_in_chunks(spec: StepSpec, x: Operands) -> Results:
+    """Loops over a large leaf in place. Stepped whole, it takes several float32 copies."""
+    layout = x.layout
+    block = layout.block
+    # XLA unrolls a loop of one turn, and then holds the temporaries of many leaves at once.
+    limit = min(CHUNK_VALUES, x.grad.size // 2)
+    flat = x._replace(scalars=None, step_count=None)  # type: ignore[arg-type]
+    flat = jax.tree.map(lambda array: array.reshape(layout.segments, -1), flat)
+    arrays = spec.output.arrays(x)
+    overwritten = {name: each.overwrites for name, each in arrays.items() if each.overwrites}
+
+    def chunk(row: Any, rows: int, column: Any, values: int, held: Results) -> Results:
+        first, blocks = column // block, ceil_div(values, block)
+        at = (row, column), (row, column // (8 // layout.bits)), (row, first)
+        widths = values, ceil_div(values * layout.bits, 8), blocks
+
+        def take(arrays: Any, which: int) -> Any:
+            size = (rows, widths[which])
+            return jax.tree.map(lambda a: lax.dynamic_slice(a, at[which], size), arrays)
+
+        def put(arrays: Any, parts: Any, which: int) -> Any:
+            return jax.tree.map(
+                lambda a, part: lax.dynamic_update_slice(a, part, at[which]), arrays, parts
+            )
+
+        now = flat._replace(**{old: getattr(held, new) for new, old in overwritten.items()})
+        part = x._replace(
+            grad=take(now.grad, 0),
+            param=take(now.param, 0),
+            moments=take(held.moments, 1),
+            metas=take(held.metas, 2),
+        )
+        window = _Window((rows, values), 1, blocks, layout.bits, block)
+        new = _unfused(lambda part: _step_blocks(spec, part, window, layout, (row, column)), part)
+        return Results(
+            put(held.moments, new.moments, 1),
+            put(held.metas, new.metas, 2),
+            **{name: put(getattr(held, name), getattr(new, name), 0) for name in arrays},
+        )
+
+    def band(row: Any, rows: int, held: Results) -> Results:
+        width = max(limit // block, 1) * block
+        return _sweep(layout.segment, width, functools.partial(chunk, row, rows), held)
+
+    most = max(limit // layout.segment, 1)
+    # A height that divides the leaf saves compiling a second, shorter chunk.
+    height = next((n for n in range(most, most // 2, -1) if layout.segments % n == 0), most)
+    first = {name: jnp.zeros_like(flat.grad, each.dtype) for name, each in arrays.items()}
+    first |= {new: getattr(flat, old) for new, old in overwritten.items()}
+    new = _sweep(layout.segments, height, band, Results(flat.moments, flat.metas, **first))
+    like = spec.result_types(x)
+    return jax.tree.map(lambda array, old: array.reshape(old.shape), new, like)
+
+
+def _unfused(step: Callable[[Operands], Results], x: Operands) -> Results:
+    """Finishes ``step`` before its results are written back.
+
+    If the reads of the old arrays were fused into the writes, XLA would copy those arrays whole
+    for every chunk. JAX 0.10 drops barriers too early on a CPU, so a branch stands in there.
+    """
+    step = jax.jit(step)
+
+    def in_a_branch(x: Operands) -> Results:
+        always = x.step_count != np.uint32(0xFFFFFFFF)  # The count stops at 2**31 - 1.
+        return lax.cond(always, step, lambda x: jax.tree.map(jnp.zeros_like, step(x)), x)
+
+    return lax.platform_dependent(
+        x, cpu=in_a_branch, default=lambda x: lax.optimization_barrier(step(x))
+    )
+
+
+def _sweep(
+    total: int, size: int, body: Callable[[Any, int, Results], Results], held: Results
+) -> Results:
+    """Folds ``body(start, length, held)`` over ``total`` items, ``size`` at a time."""
+    whole, rest = divmod(total, size)
+    if whole:
+        held = lax.fori_loop(
+            np.uint32(0), np.uint32(whole), lambda i, h: body(i * np.uint32(size), size, h), held
+        )
+    return body(np.uint32(whole * size), rest, held) if rest else held
+
+
+@dataclasses.dataclass(frozen=True)
+class _Window(Layout):
+    """Rows that are each one segment, or a run of whole blocks from one."""
+
+    width: int
+
+    @property
+    def segments_per_row(self) -> int:
+        return 1
+
+    @property
+    def block(self) -> int:
+        return self.width
+
+
+def _step_blocks(
+    spec: StepSpec, x: Operands, layout: Layout, leaf: Layout, corner: tuple[Any, Any]
+) -> Results:
+    """Steps a part of a leaf. ``corner`` is its first segment, and its first value in that."""
+    kinds, block = spec.rule.moments.values(), np.uint32(layout.block)
+    segment = corner[0] + jnp.arange(layout.segments, dtype=jnp.uint32).reshape(-1, 1, 1)
+    in_segment = jnp.arange(layout.blocks_per_segment, dtype=jnp.uint32).reshape(1, -1, 1)
+    position = jnp.arange(layout.block, dtype=jnp.uint32).reshape(1, 1, -1)
+    column = in_segment * block + position
+    blocks = Blocks(
+        bits=layout.bits,
+        number=segment * np.uint32(leaf.blocks_per_segment) + corner[1] // block + in_segment,
+        position=position,
+        index=segment * np.uint32(leaf.segment % 2**32) + corner[1] + column,
+        valid=column < np.uint32(layout.segment) if layout.segment % layout.block else None,
+    )
+    tiled = x._replace(
+        grad=packing.split(x.grad, layout),
+        param=None if x.param is None else packing.split(x.param, layout),
+        moments=tuple(
+            packing.split_codes(m, layout, k) for m, k in zip(x.moments, kinds, strict=True)
+        ),
+        metas=tuple(packing.split_meta(meta, layout) for meta in x.metas),
+    )
+    new = block_step(spec, list(x.scalars), tiled, blocks)
+    return Results(
+        tuple(packing.join_codes(m, layout, k) for m, k in zip(new.moments, kinds, strict=True)),
+        tuple(meta.reshape(layout.meta_shape) for meta in new.metas),
+        **{name: packing.join(getattr(new, name), layout) for name in spec.output.arrays(x)},
+    )
+
+
+BACKEND = Backend(
+    name="xla",
+    platform=None,
+    summary="it runs everywhere",
+    step=lambda spec, x, target: step(spec, x),
+)

@@ -1,0 +1,84 @@
+"""The arrays that one leaf's step takes and returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.typing import ArrayLike
+
+from quantopt.ops.codec.layout import Layout
+
+Arrays = tuple[jax.Array, ...]
+
+
+class SharedScalars(NamedTuple):
+    """The scalars of every rule. The rule's own follow them in one float32 vector.
+
+    The rule sees the gradient ``grad_scale * g + l2 * p``, and the update is
+    ``-(rate * direction + shrink * p)``. With the defaults, the update is the direction. If
+    ``skip`` is not zero, the parameter and the state stay as they were.
+    """
+
+    grad_scale: ArrayLike = 1.0
+    l2: ArrayLike = 0.0
+    rate: ArrayLike = -1.0
+    shrink: ArrayLike = 0.0
+    skip: ArrayLike = 0.0
+
+
+def split_scalars(scalars: Sequence[jax.Array]) -> tuple[SharedScalars, Sequence[jax.Array]]:
+    """Returns the shared scalars, and the rule's own."""
+    shared = len(SharedScalars._fields)
+    return SharedScalars(*scalars[:shared]), scalars[shared:]
+
+
+class Operands(NamedTuple):
+    """What a kernel reads.
+
+    Attributes:
+        scalars: The shared scalars and then the rule's, as one float32 vector.
+        step_count: The number of steps made so far, as uint32. It seeds the rounding.
+        grad: The gradient.
+        param: The parameter, or ``None`` if this step does not read it.
+        moments: Each moment's float values or codes.
+        metas: Each moment's metadata. It is empty for float moments.
+    """
+
+    scalars: jax.Array
+    step_count: jax.Array
+    grad: jax.Array
+    param: jax.Array | None
+    moments: Arrays
+    metas: Arrays
+
+    @property
+    def layout(self) -> Layout:
+        """The blocks of quantized moments."""
+        return Layout.read(self.grad.shape, self.moments[0].shape, self.metas[0].shape)
+
+
+class Results(NamedTuple):
+    """What a kernel writes. A result with an operand's name takes that operand's memory.
+
+    Attributes:
+        moments: Each new moment's float values or codes.
+        metas: Each new moment's metadata.
+        update: The direction or the update, if the step's output is one of those.
+        param: The new parameter, if that is the step's output.
+    """
+
+    moments: Arrays
+    metas: Arrays
+    update: Any = None
+    param: Any = None
+
+
+Step = Callable[[Operands], Results]
+
+
+def leaf_names(arrays: Operands | Results) -> list[str]:
+    """Names the arrays in the order of ``jax.tree.leaves``: ``"grad"``, ``"moments0"``, ..."""
+    paths = (path for path, _ in jax.tree.leaves_with_path(arrays))
+    return [jax.tree_util.keystr(path, simple=True) for path in paths]

@@ -1,0 +1,182 @@
+"""What a kernel writes besides the moments: nothing, a direction, an update or the parameter."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from quantopt.ops import stochastic
+from quantopt.ops.operands import Operands, SharedScalars
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+class Written(NamedTuple):
+    """One array that a kernel writes. It has the gradient's shape.
+
+    Attributes:
+        dtype: Its dtype.
+        overwrites: The field of ``Operands`` whose memory it takes, or ``None`` for new memory.
+    """
+
+    dtype: np.dtype
+    overwrites: str | None
+
+
+def to_update(shared: SharedScalars, direction: jax.Array, param: jax.Array | None) -> jax.Array:
+    """Returns what to add to the parameter. Pass ``None`` for one that does not decay."""
+    dtype = direction.dtype
+    update = -jnp.asarray(shared.rate, dtype) * direction
+    if param is None:
+        return update
+    return update - jnp.asarray(shared.shrink, dtype) * param.astype(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """The base of the cases below. Each names its arrays by their fields in ``Results``."""
+
+    @property
+    def name(self) -> str:
+        """What the C++ kernel calls this case."""
+        return type(self).__name__.lower()
+
+    @property
+    def reads_param(self) -> bool:
+        """Whether the arrays depend on the parameter."""
+        return False
+
+    @property
+    def rounds_stochastically(self) -> bool:
+        """Whether a 16-bit array is rounded without bias, and not to nearest."""
+        return False
+
+    def arrays(self, x: Operands) -> dict[str, Written]:
+        """Describes the arrays."""
+        raise NotImplementedError
+
+    def compute(
+        self, shared: SharedScalars, direction: jax.Array, x: Operands, index: jax.Array | None
+    ) -> dict[str, jax.Array]:
+        """Returns the arrays' values, for all of a leaf or a part of it.
+
+        Args:
+            shared: This step's scalars.
+            direction: What the rule returned.
+            x: The operands at the same places.
+            index: Each value's uint32 number in its leaf, or ``None`` if these are all of them.
+        """
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Nothing(Output):
+    """Only the moments are stepped."""
+
+    def arrays(self, x: Operands) -> dict[str, Written]:
+        return {}
+
+    def compute(
+        self, shared: SharedScalars, direction: jax.Array, x: Operands, index: jax.Array | None
+    ) -> dict[str, jax.Array]:
+        return {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Direction(Output):
+    """The rule's direction, before the learning rate and weight decay.
+
+    Attributes:
+        dtype: Float32, or int8 for the signs that the C++ kernel can write.
+        over_gradient: Take the gradient's memory, if it has this dtype.
+    """
+
+    dtype: np.dtype = _FLOAT32
+    over_gradient: bool = False
+
+    def arrays(self, x: Operands) -> dict[str, Written]:
+        return {"update": _beside_gradient(x, self.dtype, self.over_gradient)}
+
+    def compute(
+        self, shared: SharedScalars, direction: jax.Array, x: Operands, index: jax.Array | None
+    ) -> dict[str, jax.Array]:
+        return {"update": direction}
+
+
+@dataclasses.dataclass(frozen=True)
+class Update(Output):
+    """What ``optax.apply_updates`` adds to the parameter.
+
+    Attributes:
+        dtype: The update's dtype.
+        decays: Whether it includes decoupled weight decay.
+        over_gradient: Take the gradient's memory, if it has this dtype.
+    """
+
+    dtype: np.dtype
+    decays: bool = False
+    over_gradient: bool = False
+
+    @property
+    def reads_param(self) -> bool:
+        return self.decays
+
+    @property
+    def rounds_stochastically(self) -> bool:
+        # Decay is often below the last place of the step that it is added to. This keeps its mean.
+        return self.decays and self.dtype in stochastic.HALF_TYPES
+
+    def arrays(self, x: Operands) -> dict[str, Written]:
+        return {"update": _beside_gradient(x, self.dtype, self.over_gradient)}
+
+    def compute(
+        self, shared: SharedScalars, direction: jax.Array, x: Operands, index: jax.Array | None
+    ) -> dict[str, jax.Array]:
+        update = to_update(shared, direction, x.param if self.decays else None)
+        if self.rounds_stochastically:
+            salt = stochastic.UPDATE_SALT
+            update = stochastic.round_to(update, self.dtype, x.step_count, index, salt)
+        return {"update": update.astype(self.dtype)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter(Output):
+    """The stepped parameter, in the old one's memory.
+
+    Attributes:
+        decays: Whether decoupled weight decay applies.
+        stochastic: Round it without bias. The parameter must have 16 bits.
+    """
+
+    decays: bool = True
+    stochastic: bool = False
+
+    @property
+    def reads_param(self) -> bool:
+        return True
+
+    @property
+    def rounds_stochastically(self) -> bool:
+        return self.stochastic
+
+    def arrays(self, x: Operands) -> dict[str, Written]:
+        assert x.param is not None
+        return {"param": Written(x.param.dtype, "param")}
+
+    def compute(
+        self, shared: SharedScalars, direction: jax.Array, x: Operands, index: jax.Array | None
+    ) -> dict[str, jax.Array]:
+        assert x.param is not None
+        update = to_update(shared, direction, x.param if self.decays else None)
+        new = x.param.astype(jnp.float32) + update
+        if self.stochastic:
+            new = stochastic.round_to(new, x.param.dtype, x.step_count, index)
+        return {"param": new.astype(x.param.dtype)}
+
+
+def _beside_gradient(x: Operands, dtype: np.dtype, overwrite: bool) -> Written:
+    return Written(dtype, "grad" if overwrite and x.grad.dtype == dtype else None)

@@ -1,0 +1,114 @@
+"""Adam's recurrence, which also serves AMSGrad, RAdam and AdaBelief."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from quantopt.ops.codec.grids import HUGE, from_bits, to_bits
+from quantopt.ops.codec.kinds import MomentKind
+from quantopt.ops.rules.base import Moments, Rule, saved_state
+
+
+@saved_state
+class AdamState(NamedTuple):
+    """State of Adam and its variants. Codes in ``mu`` hold its ratio to the root of ``nu``."""
+
+    count: chex.Array  # type: ignore[assignment]
+    mu: chex.ArrayTree
+    nu: chex.ArrayTree
+    mu_meta: chex.ArrayTree | None
+    nu_meta: chex.ArrayTree | None
+    format: chex.Array
+
+
+@saved_state
+class AmsgradState(NamedTuple):
+    """State of an Adam variant that keeps the maximum of its second moment."""
+
+    count: chex.Array  # type: ignore[assignment]
+    mu: chex.ArrayTree
+    nu: chex.ArrayTree
+    nu_max: chex.ArrayTree
+    mu_meta: chex.ArrayTree | None
+    nu_meta: chex.ArrayTree | None
+    nu_max_meta: chex.ArrayTree | None
+    format: chex.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Adam(Rule):
+    """``(m_weight * m + g_weight * g) / (sqrt(v_weight * v + eps_root) + eps)``.
+
+    Attributes:
+        belief: ``v`` follows ``(g - m)**2`` plus ``v_floor``, in place of ``g**2``.
+        amsgrad: The denominator takes the running maximum of ``max_weight * v`` for ``v``.
+    """
+
+    belief: bool = False
+    amsgrad: bool = False
+
+    class Scalars(NamedTuple):
+        b1: ArrayLike
+        gain1: ArrayLike
+        b2: ArrayLike
+        gain2: ArrayLike
+        m_weight: ArrayLike
+        g_weight: ArrayLike
+        v_weight: ArrayLike
+        eps_root: ArrayLike
+        eps: ArrayLike
+        v_floor: ArrayLike
+        max_weight: ArrayLike
+
+    @property
+    def name(self) -> str:
+        return "adam" + "_belief" * self.belief + "_amsgrad" * self.amsgrad
+
+    @property
+    def state_class(self) -> type:
+        return AmsgradState if self.amsgrad else AdamState
+
+    @property
+    def moments(self) -> dict[str, MomentKind]:
+        moments = {"mu": MomentKind.RATIO, "nu": MomentKind.SQUARE}
+        return moments | {"nu_max": MomentKind.MAXIMUM} if self.amsgrad else moments
+
+    def step(
+        self, scalars: Sequence[jax.Array], g: jax.Array, old: Moments
+    ) -> tuple[jax.Array, Moments]:
+        s = self.Scalars(*scalars)
+        m = s.b1 * old[0] + s.gain1 * g
+        surprise = g - m if self.belief else g
+        v = s.b2 * old[1] + s.gain2 * (surprise * surprise)
+        if self.belief:
+            v += s.v_floor
+        new = (m, v, _maximum(old[2], s.max_weight * v)) if self.amsgrad else (m, v)
+        # A weight of zero leaves v out even where it has overflowed.
+        square = s.v_weight * jnp.where(s.v_weight == 0, jnp.zeros_like(v), new[-1])
+        return (s.m_weight * m + s.g_weight * g) / (jnp.sqrt(square + s.eps_root) + s.eps), new
+
+    def to_coded(self, moments: Moments) -> Moments:
+        """Divides ``m`` by about ``sqrt(v)``. That is bounded: rounding cannot blow up a step."""
+        m, v, *rest = moments
+        return (jnp.where(v < HUGE, m / _rough_sqrt(v), jnp.zeros_like(m)), v, *rest)
+
+    def from_coded(self, values: Moments) -> Moments:
+        ratio, v, *rest = values
+        return (ratio * _rough_sqrt(v), v, *rest)
+
+
+def _maximum(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Keeps a NaN, as ``jnp.maximum`` does everywhere but in Triton."""
+    return jnp.where((a < b) | jnp.isnan(b), b, a)
+
+
+def _rough_sqrt(v: jax.Array) -> jax.Array:
+    """Within 7% of the root, never zero, the same bits everywhere, and two integer operations."""
+    return from_bits((to_bits(v) >> 1) + 0x1FC00000)

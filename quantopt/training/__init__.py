@@ -1,0 +1,1 @@
+"""What wraps an optimizer, or a whole training step."""

@@ -1,0 +1,219 @@
+"""The GPU back end without a GPU: interpreted, lowered, and chosen where it should be."""
+
+import contextlib
+import functools
+import re
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cases import assert_close, in_new_process, make_params, noise_like, scan
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+from kernel_cases import (
+    RULES,
+    assert_agree,
+    assert_agrees_with_xla,
+    operands,
+    steps_of,
+    together,
+)
+
+import quantopt
+from quantopt.ops import rules
+from quantopt.ops.backends import triton, xla
+from quantopt.ops.backends.base import INTERPRET_VARIABLE, Target
+from quantopt.ops.outputs import Direction, Parameter
+from quantopt.ops.step import StepSpec
+
+TRITON = re.compile(r"custom_call @\S*triton.*")
+H100, T4 = "NVIDIA H100 80GB HBM3", "Tesla T4"
+QUICK = {"xla_backend_optimization_level": 0}
+
+each_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+pytestmark = pytest.mark.skipif(triton.problem() is not None, reason="this JAX has no Triton")
+
+
+def card(kind):
+    return AbstractDevice(device_kind=kind, num_cores=None, platform="cuda")
+
+
+def aimed_at(kind):
+    return use_abstract_mesh(AbstractMesh((), (), abstract_device=card(kind)))
+
+
+def lowered(tx, platform="cuda", kind=H100, shape=(64, 256)):
+    param = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+    step = jax.jit(functools.partial(quantopt.apply_gradients, tx))
+    with aimed_at(kind) if platform == "cuda" else contextlib.nullcontext():
+        traced = step.trace(param, jax.eval_shape(tx.init, param), param)
+        return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.fixture
+def triton_modules(monkeypatch):
+    """Collects the text of each Triton module that is lowered."""
+    from jax._src.pallas.triton import lowering
+
+    texts, original = [], lowering.lower_jaxpr_to_triton_module
+
+    def record(*args, **kwargs):
+        result = original(*args, **kwargs)
+        texts.append(result.module.operation.get_asm())
+        return result
+
+    monkeypatch.setattr(lowering, "lower_jaxpr_to_triton_module", record)
+    return texts
+
+
+@each_rule
+@pytest.mark.parametrize("half", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_interpreted_kernel_agrees_with_xla(rule, half):
+    """Each half has every codec and type, and takes the two ways to step in turn."""
+    specs, inputs = steps_of(rule)
+    turn = RULES.index(rule) + half
+    chosen = [i for i in range(len(specs)) if i % 2 == (i // 2 + turn) % 2]
+    kernel = functools.partial(triton.step, target=Target("cuda", interpret=True))
+    assert_agrees_with_xla(kernel, [specs[i] for i in chosen], [inputs[i] for i in chosen], QUICK)
+
+
+@each_rule
+def test_kernel_lowers_for_cuda(rule, triton_modules):
+    specs, inputs = steps_of(rule)
+    with aimed_at(H100):
+        step = (
+            together(functools.partial(triton.step, target=Target("cuda")), specs)
+            .trace(inputs)
+            .lower(lowering_platforms=("cuda",))
+        )
+    assert len(TRITON.findall(step.as_text())) == len(triton_modules) == len(specs)
+    # The interpreter has no threads to race, so it cannot show that this order matters.
+    for text in triton_modules:
+        before, after = text.split("gpu.barrier")
+        # Pallas lowers a store as a swap, whose load is dead.
+        assert "tt.store" not in before and after.count("tt.load") <= after.count("tt.store")
+
+
+def test_auto_takes_triton_on_an_h100_in_place_and_in_silence():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        (call,) = TRITON.findall(lowered(quantopt.adamw8bit(1e-3)))
+    assert re.findall(r"operand_index = (\d)", call) == list("34567")
+    assert quantopt.backend_info(card(H100)).backend == "pallas"
+
+
+@pytest.mark.parametrize("platform", ["tpu", "rocm"])
+def test_auto_exports_no_kernel_for_other_platforms(platform):
+    tx, param = quantopt.adamw8bit(1e-3), jax.ShapeDtypeStruct((64, 256), jnp.float32)
+    exported = jax.export.export(jax.jit(tx.update), platforms=[platform])
+    assert "custom_call" not in exported(param, jax.eval_shape(tx.init, param), param).mlir_module()
+
+
+@pytest.mark.filterwarnings("ignore:quantopt steps through XLA")
+def test_a_t4_takes_xla_and_says_why():
+    assert "custom_call" not in lowered(quantopt.lion8bit(1e-3), kind=T4)
+    info = quantopt.backend_info(card(T4))
+    assert info.backend == "xla" and "compute capability 8.0" in info.reason
+    with pytest.raises(RuntimeError, match=r"compute capability 8\.0"):
+        lowered(quantopt.lion8bit(1e-3, backend="pallas"), kind=T4)
+
+
+@pytest.mark.parametrize(
+    ("backend", "platform"), [("pallas", "cpu"), ("pallas", "tpu"), ("cpu", "cuda"), ("cpu", "tpu")]
+)
+def test_a_backend_on_the_wrong_platform_is_explained(backend, platform, monkeypatch):
+    monkeypatch.delenv(INTERPRET_VARIABLE, raising=False)
+    with pytest.raises(RuntimeError, match=f"backend='{backend}' runs only on.*backend='auto'"):
+        lowered(quantopt.lion8bit(1e-3, backend=backend), platform)
+
+
+def test_a_jax_without_triton_trains():
+    script = """
+import os, sys
+os.environ["QUANTOPT_PALLAS_INTERPRET"] = "1"
+sys.modules["jax.experimental.pallas.triton"] = None
+import jax, numpy as np, quantopt
+w = np.ones((64, 128), np.float32)
+for backend in "auto", "pallas":
+    tx = quantopt.lion8bit(0.5, weight_decay=0.0, backend=backend)
+    try:
+        print(jax.jit(lambda: quantopt.apply_gradients(tx, w, tx.init(w), w)[0].max())())
+    except RuntimeError as error:
+        print(error)
+"""
+    trained, refused = in_new_process(script).splitlines()
+    assert trained == "0.5" and "no Triton back end" in refused
+
+
+def test_state_continues_on_another_backend(monkeypatch):
+    monkeypatch.setenv(INTERPRET_VARIABLE, "1")
+    params = make_params()["dense"]
+    grads = noise_like(params, 3)
+
+    def train(*backends):
+        now, state = params, None
+        for backend, path in zip(backends, ["update", "apply_gradients", "update"], strict=True):
+            now, state, _ = scan(quantopt.adamw8bit(1e-2, backend=backend), now, grads, path, state)
+        return now
+
+    relay, plain = jax.jit(lambda: (train("cpu", "pallas", "xla"), train(*["cpu"] * 3)))()
+    assert_close(relay, plain, 2e-4)
+    assert np.abs(plain["kernel"] - params["kernel"]).mean() > 1e-2
+
+
+def test_offsets_of_a_huge_leaf_do_not_wrap(triton_modules):
+    tx = quantopt.lion8bit(1e-3)
+    assert TRITON.search(lowered(tx, shape=(2**16 + 8, 2**16)))
+    offsets = re.findall(r"tt\.addptr.*ptr<(?:i8|bf16)>>, tensor<\w+x(i\d+)>", triton_modules[0])
+    assert len(offsets) == 5 and set(offsets) == {"i64"}
+    # Here Pallas would give the codes signed 32-bit offsets.
+    awkward = (2**15 + 8, 2**16)
+    with pytest.warns(RuntimeWarning, match=r"cannot address a shard of shape \(32776, 65536\)"):
+        assert not TRITON.search(lowered(tx, shape=awkward))
+    with pytest.raises(RuntimeError, match="unless it is sharded further"):
+        lowered(quantopt.lion8bit(1e-3, backend="pallas"), shape=awkward)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("shape", [(23, 203), (3, 2500)], ids=["rows", "parts-of-rows"])
+def test_xla_in_chunks_agrees_with_xla_at_once(shape, in_place, monkeypatch):
+    spec = StepSpec(rules.Adam(), Parameter() if in_place else Direction())
+    x = operands(spec.rule, shape, 128)
+    whole = together(xla.step, [spec]).lower([x])
+    monkeypatch.setattr(xla, "CHUNK_VALUES", 500)
+    chunked = together(xla.step, [spec]).lower([x])
+    assert "while" in chunked.as_text() and "while" not in whole.as_text()
+    assert_agree(*chunked.compile(QUICK)([x]), *whole.compile(QUICK)([x]))
+
+
+def test_xla_temporaries_stay_small():
+    tx = quantopt.adamw8bit(1e-3, backend="xla")
+    params = [jax.ShapeDtypeStruct(s, jnp.float32) for s in [(50257, 2048), (8192, 8192)]]
+    state = jax.eval_shape(tx.init, params)
+    step = jax.jit(lambda p, s, g: quantopt.apply_gradients(tx, g, s, p), donate_argnums=(0, 1))
+    memory = step.lower(params, state, params).compile(QUICK).memory_analysis()
+    assert memory.temp_size_in_bytes < quantopt.memory_report(state).nbytes / 4
+
+
+@pytest.mark.parametrize("wrap", ["vmap", "shard_map", "explicit mesh"])
+def test_another_platforms_step_is_traced_only_for_an_export(wrap, monkeypatch):
+    tx, traced, original = quantopt.adamw8bit(1e-3), [], xla.step
+    monkeypatch.setattr(xla, "step", lambda *args: traced.append(args) or original(*args))
+    mesh, rows = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,)), jax.P("x")
+    param = np.ones((2, 40, 136 + len(wrap)), np.float32)  # A shape that nothing has traced yet.
+    if wrap != "vmap":
+        param = jax.device_put(param, jax.NamedSharding(mesh, rows))
+
+    def step(param):
+        return quantopt.apply_gradients(tx, param, tx.init(param), param)[0]
+
+    wrapped = {
+        "vmap": jax.vmap(step),
+        "shard_map": jax.shard_map(step, mesh=mesh, in_specs=rows, out_specs=rows),
+        "explicit mesh": step,
+    }
+    staged = jax.jit(wrapped[wrap]).trace(param)
+    assert "quantopt_step" in staged.lower().as_text()
+    assert not traced
+    assert "quantopt_step" not in staged.lower(lowering_platforms=("tpu",)).as_text() and traced
