@@ -1,6 +1,6 @@
 """Train a small Flax transformer with a quantopt optimizer, beside its Optax twin.
 
-Both start from the same weights and see the same batches.
+Both use Flax's own TrainState, start from the same weights and see the same batches.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import optax
@@ -22,6 +21,7 @@ import quantopt
 
 try:
     import lm
+    from flax.training.train_state import TrainState
     from tqdm import tqdm
 except ModuleNotFoundError as error:
     sys.exit(f'This example needs {error.name}. Install it with: pip install ".[examples]"')
@@ -43,26 +43,23 @@ class Run:
     def __init__(
         self, name: str, optimizer: optax.GradientTransformation, model: lm.Transformer, seed: int
     ) -> None:
-        tx = optax.chain(optax.clip_by_global_norm(1.0), optimizer)
+        params = lm.init_params(model, seed)
+        create = functools.partial(TrainState.create, apply_fn=model.apply, tx=optimizer)
 
-        @functools.partial(jax.jit, donate_argnums=(0, 1))
-        def train_step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, jax.Array]:
-            loss, grads = jax.value_and_grad(lm.loss, argnums=1)(model, params, batch)
-            updates, state = tx.update(grads, state, params)
-            return optax.apply_updates(params, updates), state, loss
+        @functools.partial(jax.jit, donate_argnums=0)
+        def train_step(state: TrainState, batch: jax.Array) -> tuple[TrainState, jax.Array]:
+            loss, grads = jax.value_and_grad(lm.loss, argnums=1)(model, state.params, batch)
+            return state.apply_gradients(grads=grads), loss
 
         self.name = name
-        self.params = lm.init_params(model, seed)
-        self.state = jax.jit(tx.init)(self.params)
+        self.state = jax.jit(create)(params=params)
         self.seconds: list[float] = []
         self._train_step = train_step
 
     def step(self, batch: jax.typing.ArrayLike) -> float:
         """Trains on one batch, and returns its loss."""
         start = time.perf_counter()
-        self.params, self.state, loss = jax.block_until_ready(
-            self._train_step(self.params, self.state, batch)
-        )
+        self.state, loss = jax.block_until_ready(self._train_step(self.state, batch))
         self.seconds.append(time.perf_counter() - start)
         return float(loss)
 
@@ -72,16 +69,15 @@ def make_optimizers(name: str, steps: int) -> dict[str, optax.GradientTransforma
     family = name.removesuffix("8bit")
     peak, options = RECIPES[family]
     rate = optax.warmup_cosine_decay_schedule(0.0, peak, int(WARMUP_FRACTION * steps), steps)
-    return {
-        f"quantopt.{name}": getattr(quantopt, name)(rate, **options),
-        f"optax.{family}": getattr(optax, family)(rate, **options),
-    }
+    ours = optax.chain(quantopt.clip_by_global_norm(1.0), getattr(quantopt, name)(rate, **options))
+    twin = optax.chain(optax.clip_by_global_norm(1.0), getattr(optax, family)(rate, **options))
+    return {f"quantopt.{name}": quantopt.in_place(ours), f"optax.{family}": twin}
 
 
 def print_results(runs: list[Run], model: lm.Transformer, corpus: lm.Corpus) -> None:
     """Prints the two runs side by side, with the first's figures over the second's."""
-    reports = [quantopt.memory_report(run.state) for run in runs]
-    losses = [lm.held_out_loss(model, run.params, corpus) for run in runs]
+    reports = [quantopt.memory_report(run.state.opt_state) for run in runs]
+    losses = [lm.held_out_loss(model, run.state.params, corpus) for run in runs]
     # The first step compiles.
     times = [1e3 * statistics.median(run.seconds[1:]) for run in runs]
     print(f"\n{'':28}{runs[0].name:>20}{runs[1].name:>14}{'ratio':>9}")
@@ -129,7 +125,7 @@ def main() -> None:
     runs = [Run(name, optimizer, model, args.seed) for name, optimizer in optimizers.items()]
     print(quantopt.backend_info())
     print(
-        f"{sum(leaf.size for leaf in jax.tree.leaves(runs[0].params)):,} parameters; "
+        f"{sum(leaf.size for leaf in jax.tree.leaves(runs[0].state.params)):,} parameters; "
         f"{corpus.train.size:,} bytes to train on and {corpus.held_out.size:,} held out.",
         flush=True,
     )

@@ -1,7 +1,7 @@
 """Optax optimizers whose state takes a quarter of the memory."""
 
 from quantopt import schedules
-from quantopt.clipping import clip_by_percentile
+from quantopt.clipping import clip_by_global_norm, clip_by_percentile
 from quantopt.migrate.config import from_config
 from quantopt.migrate.convert import convert_state
 from quantopt.ops.quantized import Blockwise, QuantizedArray, dequantize, quantize
@@ -20,7 +20,10 @@ from quantopt.optimizers.lion import lion, lion8bit, scale_by_lion
 from quantopt.optimizers.sgd import sgd, sgd8bit, trace
 from quantopt.report import backend_info, memory_report
 from quantopt.rounding import round_stochastically
-from quantopt.training.chain import apply_gradients, chain
+from quantopt.training.chain import chain
+from quantopt.training.explain import explain
+from quantopt.training.finite import apply_if_finite
+from quantopt.training.in_place import apply_gradients, in_place
 
 __version__ = "0.1.0"
 
@@ -36,12 +39,16 @@ __all__ = [
     "amsgrad",
     "amsgrad8bit",
     "apply_gradients",
+    "apply_if_finite",
     "backend_info",
     "chain",
+    "clip_by_global_norm",
     "clip_by_percentile",
     "convert_state",
     "dequantize",
+    "explain",
     "from_config",
+    "in_place",
     "lion",
     "lion8bit",
     "memory_report",

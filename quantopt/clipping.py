@@ -1,7 +1,8 @@
-"""Gradient clipping, leaf by leaf."""
+"""Gradient clipping that a kernel applies as it reads."""
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +10,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from quantopt._engine import checks
+from quantopt._engine import checks, notes
 from quantopt._engine.trees import Flat, as_float_array
+from quantopt.ops.reductions import sum_of_squares
 
 HISTORY = 100
 
@@ -27,18 +29,48 @@ class PercentileState(NamedTuple):
     history: jax.Array
 
 
-def _squared_norm(grad: jax.Array, scale: Any) -> jax.Array:
-    return jnp.sum(jnp.square(grad.astype(jnp.float32) * scale))
+def _gradients(flat: Flat) -> list[jax.Array | None]:
+    pairs = zip(flat.paths, flat.leaves, strict=True)
+    return [None if g is None else as_float_array(path, g, "gradient") for path, g in pairs]
 
 
-def norm_factor(grad: jax.Array, scale: Any, max_norm: Any) -> jax.Array:
-    """Returns what brings the norm of ``grad * scale`` down to ``max_norm``, if that is positive.
+def _squared_norm(grad: jax.Array, scale: ArrayLike) -> jax.Array:
+    source, factor = notes.as_scaled(grad)
+    return sum_of_squares(source, scale if factor is None else scale * factor)
 
-    A norm that is not finite gives 1, so that one bad value does not spread over its leaf.
+
+def clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformationExtraArgs:
+    """``optax.clip_by_global_norm``, without writing the clipped gradients to memory.
+
+    A quantopt optimizer that comes next reads the original gradients, and multiplies them as it
+    goes. Any other transformation gets the clipped gradients. The norm is summed in float32. With a
+    ``loss_scale`` argument, it is the norm of the unscaled gradients.
+
+    Args:
+        max_norm: The largest norm that all the gradients together may have.
+
+    Examples:
+        >>> tx = quantopt.clip_by_global_norm(2.5)
+        >>> grads = jnp.array([3.0, 4.0])
+        >>> tx.update(grads, tx.init(grads))[0].tolist()
+        [1.5, 2.0]
     """
-    norm = jnp.sqrt(_squared_norm(grad, scale))
-    limit = jnp.asarray(max_norm, jnp.float32)
-    return jnp.where((limit > 0) & jnp.isfinite(norm), jnp.minimum(limit / (norm + 1e-6), 1), 1.0)
+    if checks.known("max_norm", max_norm) != math.inf:
+        checks.non_negative(max_norm=max_norm)
+
+    def update(
+        updates: optax.Updates, state: optax.EmptyState, params: Any = None, **extra: Any
+    ) -> tuple[optax.Updates, optax.EmptyState]:
+        flat = Flat.of(updates)
+        grads, scale = _gradients(flat), 1.0 / checks.loss_scale(extra.get("loss_scale"))
+        square = sum((_squared_norm(g, scale) for g in grads if g is not None), jnp.float32(0))
+        limit = jnp.asarray(max_norm, jnp.float32)
+        within = jnp.sqrt(square) < limit
+        # The inner `where` keeps the derivative finite when every gradient is zero.
+        factor = jnp.where(within, 1.0, limit / jnp.sqrt(jnp.where(within, 1.0, square)))
+        return flat.rebuild([None if g is None else notes.scale(g, factor) for g in grads]), state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
 
 
 def clip_by_percentile(percentile: ArrayLike) -> optax.GradientTransformationExtraArgs:
@@ -75,10 +107,7 @@ def clip_by_percentile(percentile: ArrayLike) -> optax.GradientTransformationExt
                 f"The gradients have {len(flat.leaves)} leaves, but the clipping state is for "
                 f"{len(state.history)}. Call init with the parameters that they belong to."
             )
-        grads = [
-            None if leaf is None else as_float_array(path, leaf, "gradient")
-            for path, leaf in zip(flat.paths, flat.leaves, strict=True)
-        ]
+        grads = _gradients(flat)
         scale = 1.0 / checks.loss_scale(extra.get("loss_scale"))
         squares = jnp.array(
             [jnp.inf if g is None else _squared_norm(g, scale) for g in grads], jnp.float32
@@ -91,12 +120,7 @@ def clip_by_percentile(percentile: ArrayLike) -> optax.GradientTransformationExt
         limits = jnp.sort(history)[:, index]
         clips = finite & (limits > 0) & (squares > limits)
         factors = jnp.sqrt(jnp.where(clips, limits, 1.0) / jnp.where(clips, squares, 1.0))
-        clipped = [None if g is None else _scaled(g, factors[i]) for i, g in enumerate(grads)]
+        clipped = [None if g is None else notes.scale(g, factors[i]) for i, g in enumerate(grads)]
         return flat.rebuild(clipped), PercentileState(steps, history)
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _scaled(grad: jax.Array, factor: jax.Array) -> jax.Array:
-    wide = jnp.float64 if grad.dtype == jnp.float64 else jnp.float32
-    return (grad.astype(wide) * factor.astype(wide)).astype(grad.dtype)

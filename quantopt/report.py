@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import optax
-from jax.tree_util import keystr
 
-from quantopt._engine.trees import Flat
+from quantopt._engine.trees import Flat, short_name
 from quantopt.ops import backends, rules
 from quantopt.ops.backends import cpu
 from quantopt.ops.backends.base import ISA_VARIABLE, Target
 
 _SHOWN_LEAVES = 20
+
+
+def format_table(rows: Sequence[Sequence[str]], last: str = "<") -> list[str]:
+    """Returns a line for each row, in columns of which the last is aligned as ``last`` says."""
+    *widths, last_width = (max(map(len, column)) for column in zip(*rows, strict=True))
+    formats = [*map(str, widths), f"{last}{last_width}"]
+    return ["  ".join(map(format, row, formats)).rstrip() for row in rows]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -104,8 +110,7 @@ class MemoryReport:
         ]
         if rest := largest[_SHOWN_LEAVES:]:
             rows.append((f"{len(rest)} smaller leaves", "", "", f"{sum(r.nbytes for r in rest):,}"))
-        a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = [f"{w:{a}}  {x:{b}}  {y:{c}}  {z:>{d}}" for w, x, y, z in rows if self.leaves]
+        lines = format_table(rows, last=">") if self.leaves else []
         total = f"State: {self.nbytes:,} bytes"
         if self.leaves:
             total += (
@@ -130,8 +135,7 @@ def _leaves(state: Any, names: tuple[str, ...]) -> Iterator[LeafMemory]:
         storage = {"int8": "8bit", "uint8": "4bit"}.get(first.dtype.name, first.dtype.name)
         values = len(names) * math.prod(first.shape) * (2 if storage == "4bit" else 1)
         nbytes = sum(_nbytes(tree.leaves[i]) for tree in trees)
-        name = keystr(path, simple=True, separator="/") or "params"
-        yield LeafMemory(name, first.shape, storage, values, nbytes)
+        yield LeafMemory(short_name(path), first.shape, storage, values, nbytes)
 
 
 def memory_report(state: optax.OptState) -> MemoryReport:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from quantopt._engine import recording
 from quantopt._engine.trees import Flat
 from quantopt.ops import stochastic
 
@@ -20,11 +21,6 @@ class RoundingState(NamedTuple):
 
 def _init(params: optax.Params) -> RoundingState:
     return RoundingState(jnp.zeros((), jnp.int32))
-
-
-def advance(state: RoundingState) -> RoundingState:
-    """Returns the state after one more step."""
-    return RoundingState(optax.safe_increment(state.steps))
 
 
 def _update(
@@ -42,17 +38,17 @@ def _update(
         old = param.astype(jnp.float32)
         exact = old + update.astype(jnp.float32)
         new = stochastic.round_to(exact, param.dtype, state.steps.astype(jnp.uint32))
-        return jnp.where(jnp.isfinite(old), (new - old).astype(update.dtype), update)
+        result = jnp.where(jnp.isfinite(old), (new - old).astype(update.dtype), update)
+        if (origin := recording.origin_of(update)) and origin.call.param is param:
+            recording.pass_on(result, origin._replace(rounded=True))
+        return result
 
     flat = Flat.of(updates)
     fix = "Pass updates with the structure of the parameters."
     leaves = flat.match(params, "the updates", "params", fix).leaves
-    return flat.rebuild(list(map(rounded, flat.leaves, leaves))), advance(state)
-
-
-def is_rounding(tx: optax.GradientTransformation) -> bool:
-    """Whether ``tx`` is what :func:`round_stochastically` returns."""
-    return tx.update is _update
+    return flat.rebuild(list(map(rounded, flat.leaves, leaves))), RoundingState(
+        optax.safe_increment(state.steps)
+    )
 
 
 def round_stochastically() -> optax.GradientTransformationExtraArgs:
@@ -60,11 +56,11 @@ def round_stochastically() -> optax.GradientTransformationExtraArgs:
 
     Rounding to nearest loses every step below half a parameter's spacing. This changes each update
     so that ``optax.apply_updates`` lands on one of the two nearest values, with the right mean.
-    After a quantopt optimizer in a :func:`chain`, :func:`apply_gradients` does it in its one pass.
+    Under :func:`in_place`, a quantopt optimizer that comes just before does it in its kernel.
     It needs no key, and leaves wider parameters alone.
 
     Examples:
-        >>> tx = quantopt.chain(quantopt.lion8bit(1e-3), quantopt.round_stochastically())
+        >>> tx = optax.chain(quantopt.lion8bit(1e-3), quantopt.round_stochastically())
         >>> params = jnp.ones(8192, jnp.bfloat16)
         >>> params, _ = quantopt.apply_gradients(tx, params, tx.init(params), params)
         >>> round(float(params.mean(dtype=jnp.float32)), 3)

@@ -6,6 +6,7 @@ import pkgutil
 import re
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import optax
 import pytest
@@ -41,7 +42,7 @@ def test_the_api_page_has_every_public_name():
 
 
 def test_docstring_examples():
-    names = {"jnp": jnp, "optax": optax, "quantopt": quantopt}
+    names = {"jax": jax, "jnp": jnp, "optax": optax, "quantopt": quantopt}
     results = [
         doctest.testmod(
             importlib.import_module(module.name), extraglobs=names, optionflags=doctest.ELLIPSIS

@@ -42,19 +42,19 @@ with warnings.catch_warnings(record=True) as caught:
     import jax, jax.numpy as jnp, quantopt
 
     def size():
-        return sum(float(jnp.sum(leaf**2)) for leaf in jax.tree.leaves(params))
+        return sum(float(jnp.sum(leaf**2)) for leaf in jax.tree.leaves(state.params))
 
-    before = size()
+    step, before = jax.jit(step), size()
     for _ in range(10):
-        params, state = step(params, state)
+        state = step(state)
     other = quantopt.lion8bit(1e-3)
-    other.update(params, other.init(params), params)
+    other.update(state.params, other.init(state.params), state.params)
 
 print(json.dumps({
     "file": quantopt.__file__,
     "jax": jax.__version__,
     "backend": quantopt.backend_info().backend,
-    "calls_kernel": "@quantopt_step" in step.lower(params, state).as_text(),
+    "calls_kernel": "@quantopt_step" in step.lower(state).as_text(),
     "learns": size() < before,
     "warnings": [str(w.message) for w in caught if "quantopt" in str(w.message)],
 }))
@@ -122,6 +122,7 @@ def check(route: str, clone: Path, dist: Path) -> None:
     # Without its cache, pip cannot hand one route the wheel that another built.
     install = ["-m", "pip", "install", "--no-cache-dir", "--no-compile", source]
     run(python, *install, cwd=home, **variables)
+    run(python, "-m", "pip", "install", "--no-compile", "flax", cwd=home, **variables)
 
     readme = (clone / "README.md").read_text(encoding="utf-8")
     example = re.findall(r"^```python\n(.*?)^```", readme, re.S | re.M)[0]

@@ -84,3 +84,12 @@ def loss_scale(value: Any) -> Any:
     positive(loss_scale=value)
     scale = jnp.asarray(value, jnp.float32)
     return jnp.where(scale < 0, 1.0, scale)
+
+
+def transformation(name: str, value: Any) -> None:
+    """Raises unless ``value`` has ``init`` and ``update``, as ``optax.MultiSteps`` does too."""
+    if not all(callable(getattr(value, method, None)) for method in ("init", "update")):
+        raise TypeError(
+            f"{name} must be an optax.GradientTransformation, got {value!r}. Call each optimizer, "
+            "as in quantopt.adamw8bit(1e-3), and pass them one by one."
+        )

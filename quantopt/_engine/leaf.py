@@ -14,8 +14,8 @@ from quantopt._engine.paging import Pager
 from quantopt._engine.storage import LeafStorage
 from quantopt.ops import call, stochastic
 from quantopt.ops.backends.base import BackendName
-from quantopt.ops.operands import Operands, Results, SharedScalars
-from quantopt.ops.outputs import Direction, Output, Parameter, to_update
+from quantopt.ops.operands import Operands, Results, split_scalars
+from quantopt.ops.outputs import Direction, Nothing, Output, Parameter, Update
 from quantopt.ops.rules import Rule
 from quantopt.ops.step import StepSpec
 
@@ -23,6 +23,8 @@ Decay = Literal["coupled", "decoupled"] | None
 """Coupled weight decay is added to the gradient, and decoupled decay to the update."""
 
 KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+# XLA fits smaller updates into gaps. Tying one to its gradient's memory can raise the peak.
+_LARGE = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +38,7 @@ class LeafStep:
         backend: The user's ``backend``.
         paged: Whether its state rests in host memory.
         decay: The weight decay that applies to it.
+        skippable: Whether a wrapper may ask it to skip a step.
     """
 
     path: KeyPath
@@ -44,31 +47,44 @@ class LeafStep:
     backend: BackendName
     paged: bool
     decay: Decay
+    skippable: bool
 
-    def update(self, x: Operands, shared: SharedScalars, pager: Pager) -> Results:
+    def update(self, x: Operands, pager: Pager) -> Results:
         """Steps the moments, and returns the update with them."""
-        dtype = _update_dtype(x.grad, x.param)
-        new = self._run(Direction(), x, pager)
-        update = self._finish(new.update, x, shared)
-        if self.decay == "decoupled" and dtype in stochastic.HALF_TYPES:
-            update = stochastic.round_to(update, dtype, x.step_count, salt=stochastic.UPDATE_SALT)
-        return new._replace(update=update.astype(dtype))
-
-    def parameter(self, x: Operands, shared: SharedScalars, pager: Pager, rounds: bool) -> Results:
-        """Steps the moments and the parameter."""
-        assert x.param is not None
-        if x.param.dtype in KERNEL_DTYPES:
-            output = Parameter(stochastic=rounds and x.param.dtype in stochastic.HALF_TYPES)
+        # A gradient that was computed in this trace is dead after its step, and its memory is
+        # free. XLA would have to copy one that is an argument.
+        computed = getattr(x.grad, "parent", None) is not None
+        output = self.update_output(x, over_gradient=computed and x.grad.size >= _LARGE)
+        if output.dtype in KERNEL_DTYPES:
             return self._run(output, x, pager)
-        new = self._run(Direction(), x, pager)
-        update = self._finish(new.update, x, shared)
-        return new._replace(param=(x.param.astype(update.dtype) + update).astype(x.param.dtype))
+        return self._finish_in_xla([output], x, pager)
 
-    def _finish(self, direction: jax.Array, x: Operands, shared: SharedScalars) -> jax.Array:
-        """Kernels compute in float32. A float64 parameter takes its decay in its own precision."""
-        if _update_dtype(x.grad, x.param) == jnp.float64:
-            direction = direction.astype(jnp.float64)
-        return to_update(shared, direction, x.param if self.decay == "decoupled" else None)
+    def moments(self, x: Operands, pager: Pager) -> Results:
+        """Steps the moments alone."""
+        return self._run(Nothing(), x, pager) if x.moments else Results((), ())
+
+    def parameter(self, x: Operands, pager: Pager, rounds: bool, read: bool) -> Results:
+        """Steps the moments and the parameter, and returns the update too.
+
+        Args:
+            x: The operands.
+            pager: Pages the state.
+            rounds: Round a 16-bit parameter stochastically.
+            read: The update is known to be read. If not, it comes from a second call of the
+                kernel, which JAX drops unless something reads the update after all.
+        """
+        assert x.param is not None
+        output = Parameter(
+            decays=self.decay == "decoupled",
+            stochastic=rounds and x.param.dtype in stochastic.HALF_TYPES,
+        )
+        if read or x.param.dtype not in KERNEL_DTYPES:
+            return self._finish_in_xla([output, self.update_output(x)], x, pager)
+        return self._run(output, x, pager)._replace(update=self.update(x, Pager()).update)
+
+    def update_output(self, x: Operands, over_gradient: bool = False) -> Update:
+        """Returns the output that is this leaf's update."""
+        return Update(_update_dtype(x.grad, x.param), self.decay == "decoupled", over_gradient)
 
     def spec(self, output: Output) -> StepSpec:
         """Returns what the kernel is compiled for."""
@@ -78,6 +94,7 @@ class LeafStep:
             output=output,
             one_block=codec is not None and codec.block_size is None,
             coupled_decay=self.decay == "coupled",
+            skippable=self.skippable,
         )
 
     def _run(self, output: Output, x: Operands, pager: Pager) -> Results:
@@ -86,6 +103,18 @@ class LeafStep:
         x = x._replace(grad=_for_kernel(x.grad), param=param)
         kernel = functools.partial(call.step_leaf, spec, backend=self.backend)
         return pager.run(kernel, x) if self.paged else kernel(x)
+
+    def _finish_in_xla(self, outputs: list[Output], x: Operands, pager: Pager) -> Results:
+        """Has the kernel write the direction, and makes ``outputs`` of that in jax.numpy."""
+        new = self._run(Direction(), x, pager)
+        direction, shared = new.update, split_scalars(list(x.scalars))[0]
+        if _update_dtype(x.grad, x.param) == jnp.float64:
+            direction = direction.astype(jnp.float64)
+        for output in outputs:
+            new = new._replace(**output.compute(shared, direction, x, None))
+        if self.skippable and new.param is not None and x.param is not None:
+            return new._replace(param=jnp.where(shared.skip != 0, x.param, new.param))
+        return new
 
 
 def _for_kernel(x: jax.Array) -> jax.Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,37 +12,18 @@ import optax
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
-from quantopt._engine import checks, paging, placement
-from quantopt._engine.leaf import Decay, LeafStep
+from quantopt._engine import paging, placement, recording, skipping
+from quantopt._engine.leaf import LeafStep
+from quantopt._engine.scalars import Scaling, StepScalars
 from quantopt._engine.storage import CONVERT, LeafStorage, Storage
-from quantopt._engine.trees import Flat, Mask, as_float_array, leaf_name, mask_leaves
-from quantopt.clipping import norm_factor
+from quantopt._engine.trees import Flat, as_float_array, leaf_name, mask_leaves
 from quantopt.ops import backends
 from quantopt.ops.backends.base import BackendName
 from quantopt.ops.codec.layout import Layout
-from quantopt.ops.operands import Operands, SharedScalars
+from quantopt.ops.operands import Operands
 from quantopt.ops.quantized import encode_array
 from quantopt.ops.rules import Rule
 from quantopt.state import FORMAT_VERSION, check_format
-from quantopt.training.chain import STOCHASTIC, Fused
-
-
-class Scaling(NamedTuple):
-    """How the gradient is scaled before the rule, and the rule's direction after it.
-
-    Attributes:
-        scalars: Takes the number of steps made so far and whether a leaf decays.
-        decay: The kind of weight decay, or ``None`` if no leaf decays.
-        mask: The user's mask of the leaves that decay.
-        max_norm: Each leaf's gradient is clipped to this norm, if it is positive.
-        loss_scale: For a step that is given none.
-    """
-
-    scalars: Callable[[jax.Array, bool], SharedScalars] = lambda count, decays: SharedScalars()
-    decay: Decay = None
-    mask: Mask = None
-    max_norm: ArrayLike | None = None
-    loss_scale: ArrayLike | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,9 +47,9 @@ class FusedOptimizer:
     def __post_init__(self) -> None:
         backends.check_name(self.backend)
 
-    def transformation(self) -> Fused:
+    def transformation(self) -> optax.GradientTransformationExtraArgs:
         """Returns this optimizer as Optax's pair of functions."""
-        return Fused.of(self.init, self.update, self.apply)
+        return optax.GradientTransformationExtraArgs(self.init, self.update)
 
     @property
     def _fields(self) -> tuple[list[str], list[str]]:
@@ -128,77 +109,48 @@ class FusedOptimizer:
         **extra: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
         """Returns the updates and the new state. Of the extra arguments it reads ``loss_scale``."""
-        return self._step(updates, state, params, extra.get("loss_scale"), None)
-
-    def apply(
-        self, grads: optax.Updates, state: optax.OptState, params: optax.Params, **extra: Any
-    ) -> tuple[optax.Params, optax.OptState]:
-        """Returns the new parameters and state."""
-        rounds = extra.get(STOCHASTIC, False)
-        return self._step(grads, state, params, extra.get("loss_scale"), rounds)
-
-    def _step(
-        self, grads: Any, state: Any, params: Any, loss_scale: Any, rounds: bool | None
-    ) -> tuple[Any, Any]:
         if params is None and self.scaling.decay:
             raise ValueError(
                 "Weight decay needs the parameters, but params is None. Call "
                 "update(grads, state, params), or set weight_decay=0."
             )
-        flat, (names, metas) = Flat.of(grads), self._fields
+        flat, (names, metas) = Flat.of(updates), self._fields
         fix = "Pass gradients with the structure of the parameters."
         flat_params = None if params is None else flat.match(params, "the gradients", "params", fix)
         trees = self._flatten_state(state, flat)
         decays = [self.scaling.decay is not None] * len(flat.leaves)
         if self.scaling.decay and self.scaling.mask is not None:
             decays = mask_leaves(self.scaling.mask, params)
-        scalars = self._scalars(state.count, loss_scale, sorted(set(decays)))
-        count, pager, outs = state.count.astype(jnp.uint32), paging.Pager(), []
+        skips, pager, recorder = skipping.requests(), paging.Pager(), recording.current()
+        scalars = StepScalars(
+            self.scalars(state.count), self.scaling, state.count, extra.get("loss_scale"), skips
+        )
 
         for i, (path, grad) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
-            param = None if flat_params is None else flat_params.leaves[i]
             if grad is None:
-                outs.append(None if rounds is None else param)
                 continue
-            shared, vector = scalars[decays[i]]
+            given = None if flat_params is None else flat_params.leaves[i]
+            grad, param = _check_leaf(path, grad, given, params)
+            grad, vector = scalars.for_leaf(grad, decays[i])
             moments, meta = (tuple(trees[f].leaves[i] for f in fields) for fields in (names, metas))
-            x = Operands(vector, count, *_check_leaf(path, grad, param, params), moments, meta)
-            leaf = self._leaf_step(path, x, decays[i])
-            if self.scaling.max_norm is not None:  # It joins the first scalar, so no copy is made.
-                factor = norm_factor(x.grad, shared.grad_scale, self.scaling.max_norm)
-                x = x._replace(scalars=jnp.concatenate([vector[:1] * factor, vector[1:]]))
+            x = Operands(vector, scalars.step_count, grad, param, moments, meta)
+            leaf = self._leaf_step(path, x, decays[i], skippable=bool(skips))
             x = x._replace(metas=meta if leaf.storage.codec else ())
-            if rounds is None:
-                new = leaf.update(x, shared, pager)
-            else:
-                new = leaf.parameter(x, shared, pager, rounds)
-            outs.append(new.update if rounds is None else new.param)
-            for field, array in zip(names + metas, new.moments + (new.metas or meta), strict=True):
+            new = (
+                recorder.update(leaf, x, pager, given, skips) if recorder else leaf.update(x, pager)
+            )
+            flat.leaves[i] = new.update
+            for field, array in zip(names + metas, new.moments + new.metas, strict=False):
+                for skip in skips:
+                    skip.kept.add(array, trees[field].leaves[i])
                 trees[field].leaves[i] = array
 
         check_format(state)
         fields = {field: tree.rebuild(tree.leaves) for field, tree in trees.items()}
         state = state._replace(count=optax.safe_increment(state.count), **fields)
-        return (flat_params if rounds is not None and flat_params else flat).rebuild(outs), state
+        return flat.rebuild(flat.leaves), state
 
-    def _scalars(
-        self, count: jax.Array, loss_scale: Any, cases: list[bool]
-    ) -> dict[bool, tuple[SharedScalars, jax.Array]]:
-        """Returns the scalars, loose and as an operand, for leaves with decay and without."""
-        grad_scale = 1.0 / checks.loss_scale(
-            self.scaling.loss_scale if loss_scale is None else loss_scale
-        )
-        own, scalars = self.scalars(count), {}
-        for decays in cases:
-            shared = self.scaling.scalars(count, decays)._replace(grad_scale=grad_scale)
-            scalars[decays] = (
-                shared,
-                # Not jnp.stack, which fails when vmap maps over an explicit mesh axis.
-                jnp.concatenate([jnp.asarray(s, jnp.float32)[None] for s in (*shared, *own)]),
-            )
-        return scalars
-
-    def _leaf_step(self, path: KeyPath, x: Operands, decays: bool) -> LeafStep:
+    def _leaf_step(self, path: KeyPath, x: Operands, decays: bool, skippable: bool) -> LeafStep:
         """Checks that a leaf's state is stored as this optimizer would store it."""
         like, kinds = x.grad if x.param is None else x.param, list(self.rule.moments.values())
         storage = self.storage.for_leaf(path, like, kinds, x.moments[:1] + x.metas[:1])
@@ -210,6 +162,7 @@ class FusedOptimizer:
             backend=self.backend,
             paged=self.storage.paged,
             decay=self.scaling.decay if decays else None,
+            skippable=skippable,
         )
 
     def _flatten_state(self, state: Any, grads: Flat) -> dict[str, Flat]:

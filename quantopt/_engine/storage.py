@@ -76,6 +76,13 @@ class LeafStorage:
     values: tuple[ArraySpec, ...]
     meta: ArraySpec
 
+    @property
+    def name(self) -> str:
+        """What a table calls this storage."""
+        if self.codec is not None:
+            return f"{self.codec.bits}bit"
+        return jnp.dtype(self.values[0].dtype).name if self.values else "no state"
+
     def check(self, path: KeyPath, values: Sequence[Any], metas: Sequence[Any] | None) -> None:
         """Raises unless these arrays are in this storage."""
         pairs = [("moment", *pair) for pair in zip(values, self.values, strict=True)]

@@ -28,6 +28,11 @@ def leaf_name(path: KeyPath) -> str:
     return "params" + keystr(path)
 
 
+def short_name(path: KeyPath) -> str:
+    """Returns a leaf's name for tables, such as ``head/kernel``."""
+    return keystr(path, simple=True, separator="/") or "params"
+
+
 @dataclasses.dataclass(frozen=True)
 class Flat:
     """A flattened tree, in which ``None`` counts as a leaf."""

@@ -29,7 +29,7 @@ from quantopt.ops.step import StepSpec
 def step_leaf(spec: StepSpec, x: Operands, backend: BackendName) -> Results:
     """Steps one leaf on ``backend``."""
     target = expected_target(x.grad)
-    if spec.one_block or (backend == "cpu" and target.platform == "cpu"):
+    if spec.one_block or (backend in ("auto", "cpu") and target.platform == "cpu"):
         backends.choose(backend, target, (spec, x))  # Raises now what lowering would raise later.
     return _jitted_step(spec, backend, target, x)
 

@@ -172,7 +172,7 @@ class Parameter(Output):
     ) -> dict[str, jax.Array]:
         assert x.param is not None
         update = to_update(shared, direction, x.param if self.decays else None)
-        new = x.param.astype(jnp.float32) + update
+        new = x.param.astype(update.dtype) + update
         if self.stochastic:
             new = stochastic.round_to(new, x.param.dtype, x.step_count, index)
         return {"param": new.astype(x.param.dtype)}

@@ -223,19 +223,9 @@ def test_an_injected_codec_function():
     assert quantopt.memory_report(state).quantized_fraction > 0.99
 
 
-@pytest.mark.parametrize(
-    "tx",
-    [
-        optax.lion(0.1),
-        optax.chain(optax.clip(1.0), quantopt.lion8bit(0.1)),
-        quantopt.chain(quantopt.lion8bit(0.1), optax.clip(1.0)),
-        quantopt.lion8bit(0.1)._replace(update=optax.identity().update),
-    ],
-    ids=["optax", "optax.chain", "not last", "replaced update"],
-)
-def test_apply_gradients_refuses_what_it_cannot_fuse(tx):
-    with pytest.raises(TypeError, match=r"quantopt\.chain"):
-        trace_step(tx, "apply_gradients")
+def test_apply_gradients_needs_a_transformation():
+    with pytest.raises(TypeError, match=r"tx must be an optax\.GradientTransformation"):
+        quantopt.apply_gradients(quantopt.adam8bit, PARAMS, (), PARAMS)
 
 
 def test_apply_gradients_needs_parameters():

@@ -35,6 +35,7 @@ def test_a_few_steps_end_with_the_comparison():
         return [float(n) for n in re.findall(r"\d[\d.]*", line.replace(",", ""))]
 
     assert re.search(r"quantopt\.lion8bit +optax\.lion", result.stdout)
+    assert "backend 'cpu'" in result.stdout
     ours, twin, _ = figures("held-out loss")
     assert ours < math.log(lm.VOCABULARY)
     assert ours == pytest.approx(twin, rel=0.01)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import quantopt
-from quantopt.ops import codecs
+from quantopt.ops.codec.dither import dither
 from quantopt.ops.codec.kinds import MomentKind
 from quantopt.ops.codec.layout import Layout
 from quantopt.ops.quantized import NAMED_CODECS
@@ -200,7 +200,7 @@ def test_the_format_is_fixed():
 @pytest.mark.parametrize("kind", [kind for kind in MomentKind if kind is not MomentKind.MAXIMUM])
 def test_dither_is_uniform_over_time_at_each_position(kind):
     block, position, count = np.ix_(*(np.arange(n, dtype=np.uint32) for n in (4, 32, 1000)))
-    offsets = np.sort(jax.jit(codecs.dither, static_argnums=0)(kind, block, position, count))
+    offsets = np.sort(jax.jit(dither, static_argnums=0)(kind, block, position, count))
     assert 0 < offsets.min() < offsets.max() < 1
     assert np.abs(offsets - (np.arange(1000) + 0.5) / 1000).max() < 0.01
 

@@ -99,7 +99,7 @@ def test_auto_takes_triton_on_an_h100_in_place_and_in_silence():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         (call,) = TRITON.findall(lowered(quantopt.adamw8bit(1e-3)))
-    assert re.findall(r"operand_index = (\d)", call) == list("34567")
+    assert sorted(re.findall(r"operand_index = (\d)", call)) == list("34567")
     assert quantopt.backend_info(card(H100)).backend == "pallas"
 
 

@@ -191,8 +191,6 @@ def test_signature_extends_that_of_optax(name):
     for key, parameter in ours.items():
         if key not in theirs:
             assert parameter.kind is inspect.Parameter.KEYWORD_ONLY, key
-        elif (name, key) == ("sgd8bit", "momentum"):  # Without it there is nothing to quantize.
-            assert parameter.default is inspect.Parameter.empty
         else:
             assert (parameter.kind, parameter.default) == (theirs[key].kind, theirs[key].default)
     assert ours["codec"].default == ("8bit" if name.endswith("8bit") else "float32")
@@ -208,6 +206,9 @@ def test_8bit_form_passes_on_every_argument(name):
         **{"eps": 0.2, "eps_root": 0.1, "mask": {"a": True, "b": False}, "backend": "xla"},
         **{"mu_dtype": jnp.bfloat16, "accumulator_dtype": jnp.bfloat16, "codec": "float32"},
         **{"amsgrad": True, "fold_eps": True, "bias_correction": False, "decay_mode": "coupled"},
+        **{"threshold": 6.0, "rectify": True, "degenerate_to_sgd": False},
+        **{"bias_correction_mu": False, "bias_correction_nu": True},
+        "weight_decay_mask": {"a": True, "b": False},
     }
 
     def program(make, kwargs):

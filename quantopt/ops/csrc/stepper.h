@@ -21,12 +21,14 @@ template <class R, bool kInPlace>
 struct Stepper {
   const R rule;
   const F32 rate, shrink;
+  const I32 decays;  // Keeps an infinite parameter out of a product with zero.
   const float *grad, *param;
 
   QUANTOPT_INLINE Stepper(const float* scalars, const Streams& s)
       : rule(scalars + sizeof(SharedScalars) / sizeof(float)),
         rate(Splat(-Load<SharedScalars>(scalars).rate)),
         shrink(Splat(-Load<SharedScalars>(scalars).shrink)),
+        decays(shrink != 0),
         grad(s.grad),
         param(s.param) {}
 
@@ -38,7 +40,7 @@ struct Stepper {
     if (kCoded) R::ToCoded(m);
     if (!kInPlace) return result;
     F32 p = Load<F32>(param + i);
-    return p + Fma(rate, result, shrink * p);
+    return p + Fma(rate, result, shrink * F32(I32(p) & decays));
   }
 };
 

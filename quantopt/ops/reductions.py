@@ -1,0 +1,34 @@
+"""Reductions over a whole gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+
+def sum_of_squares(x: jax.Array, scale: ArrayLike = 1.0) -> jax.Array:
+    """Returns the float32 sum of ``(x * scale)**2``. Sums over one array share one pass."""
+    return jnp.sum(jnp.square(x.astype(jnp.float32))) * scale * scale
+
+
+def all_finite(arrays: Sequence[jax.Array]) -> jax.Array:
+    """Returns whether the arrays hold neither NaN nor an infinity."""
+
+    def each_value() -> jax.Array:
+        return jnp.array([jnp.isfinite(x).all() for x in arrays], bool).all()
+
+    def by_sums() -> jax.Array:
+        """A CPU would write a boolean for each value, but it sums floats as it reads them."""
+        squares = sum(map(sum_of_squares, arrays), jnp.float32(0))
+        return lax.cond(jnp.isfinite(squares), lambda: jnp.array(True), despite_overflow)
+
+    def despite_overflow() -> jax.Array:
+        return sum((jnp.sum(x.astype(jnp.float32) * 0) for x in arrays), jnp.float32(0)) == 0
+
+    if not all(x.dtype in (jnp.float32, jnp.bfloat16, jnp.float16) for x in arrays):
+        return each_value()
+    return lax.platform_dependent(cpu=by_sums, default=each_value)
