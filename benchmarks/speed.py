@@ -33,6 +33,7 @@ MALLOC = {
 # Peak memory bandwidth in GB/s, by a word of the card's name. The first match counts.
 BANDWIDTH = {"H200": 4800, "H100 PCIe": 2000, "H100 NVL": 3900, "H100": 3350}
 BANDWIDTH |= {"A100-SXM4-80GB": 2039, "A100 80GB": 1935, "A100": 1555, "L4": 300, "T4": 320}
+BANDWIDTH |= {"TPU v5 lite": 819, "TPU v5": 2765, "TPU v6 lite": 1640, "TPU v4": 1228}
 SECTIONS = {
     "steps": tables.steps,
     "model": tables.model,

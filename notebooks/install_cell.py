@@ -13,7 +13,11 @@ if found is None or found.origin is None:  # A bare folder of that name has no o
             "repository's https://, ssh:// or file:// address, and run the cell again."
         )
     print("Installing quantopt and compiling its kernel. This takes a few minutes.")
-    wanted = f"quantopt[notebooks] @ git+{REPOSITORY.removeprefix('git+')}"
+    # JAX may be upgraded, and an accelerator's plugin works only with its own version of JAX.
+    plugins = {"jax-cuda12-plugin": "cuda12", "jax-cuda13-plugin": "cuda13", "libtpu": "tpu"}
+    installed = {each.name.replace("_", "-") for each in importlib.metadata.distributions()}
+    extras = ",".join(["notebooks", *(plugins[name] for name in plugins if name in installed)])
+    wanted = f"quantopt[{extras}] @ git+{REPOSITORY.removeprefix('git+')}"
     pip = subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", wanted], capture_output=True, text=True
     )

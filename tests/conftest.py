@@ -1,9 +1,16 @@
 """Settings that must be in place before JAX starts a back end."""
 
+import os
+
 import hypothesis
 import jax
 import pytest
 
+# Most of the suite's time goes into compiling small programs, which these halve.
+_QUICK = ["--xla_cpu_parallel_codegen_split_count=1"]
+if jax.__version_info__ < (0, 11):
+    _QUICK.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([*_QUICK, os.environ.get("XLA_FLAGS", "")]).strip()
 jax.config.update("jax_num_cpu_devices", 8)
 
 hypothesis.settings.register_profile(

@@ -16,6 +16,7 @@ from quantopt.ops.outputs import Direction, Nothing, Parameter, Update
 from quantopt.ops.step import StepSpec
 
 RULES = rules.ALL
+QUICK = {"xla_backend_optimization_level": 0}
 DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
 # Shapes and block sizes: short last blocks, a tile's padding, merged axes, a block over a tile.
 LAYOUTS = [
@@ -81,6 +82,13 @@ def steps_of(rule):
             specs.append(spec)
             inputs.append(x if spec.reads_param else x._replace(param=None))
     return specs, inputs
+
+
+def sample_of(rule):
+    """Returns two of a rule's steps. Over all the rules they take in each codec and output."""
+    specs, inputs = steps_of(rule)
+    chosen = [(5 * RULES.index(rule) + 7 * i) % len(specs) for i in (0, 1)]
+    return [specs[i] for i in chosen], [inputs[i] for i in chosen]
 
 
 def together(kernel, specs):

@@ -1,163 +1,233 @@
-"""Compiles every kernel to PTX for NVIDIA cards, on a machine that needs none, and checks memory.
+"""Compiles steps for NVIDIA cards, on a machine that needs none, and prints what they cost.
 
-Needs ptxas on the PATH, and jax-cuda13-plugin and jax-cuda13-pjrt at the version of JAX.
-Nothing is run: this shows that the compiler accepts the steps, and what memory it gives them.
+Needs ptxas and cuobjdump on the PATH, and jax-cuda13-plugin and jax-cuda13-pjrt at the version of
+JAX. Nothing runs on a card: every figure is a compiler's count, and the PTX runs in an emulator.
 """
 
 from __future__ import annotations
 
+import gpu_kernels  # isort: skip
+
 import argparse
 import functools
 import itertools
-import re
+import subprocess
 import sys
-import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import hlo_traffic
 import jax
 import jax.numpy as jnp
+import llama
+import numpy as np
 import optax
-from targets import CARDS, Card, aimed_at, place
+from recipes import RECIPES, TRAINERS, nbytes
+from targets import CARDS, Card, aimed_at, peak_bytes, place
 
 import quantopt
 from quantopt._engine import paging
-from quantopt.ops import call, rules
-from quantopt.ops.backends import triton
+from quantopt.ops import rules
+from quantopt.ops.backends import xla
+from quantopt.ops.backends.base import Backend
 from quantopt.ops.codec.layout import Layout
 from quantopt.ops.operands import Operands, SharedScalars
-from quantopt.ops.outputs import Direction, Parameter
+from quantopt.ops.outputs import Parameter, Update
 from quantopt.ops.step import StepSpec
 
-RULES = {rule.name: rule for rule in rules.ALL}
-DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
-SHAPES = [(256, 1024), (256, 768), (129, 203), (64, 11008), (100_003,)]
-LAYER = [(1024, 3072), (1024, 1024), (1024, 4096), (4096, 1024), (1024,), (1024,)]
-EMBEDDING = (50257, 1024)
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+import kernel_cases
+
+Check = tuple[str, str, Callable[[], str]]
+"""A card, what is checked, and a function that raises or returns the figures."""
 
 Spec = jax.ShapeDtypeStruct
+COUNTED = [(4096, 4096), (50257, 768), (768, 50257)]
+LAYER = [(1024, 3072), (1024, 1024), (1024, 4096), (4096, 1024), (1024,), (1024,)]
+H100, T4 = CARDS["H100"], CARDS["T4"]
 
 
-class CheckError(Exception):
-    """A step compiled, but not to what it should."""
+def require(holds: bool, figures: str) -> str:
+    """Returns the figures, or raises with them."""
+    if not holds:
+        raise AssertionError(figures)
+    return figures
 
 
-def steps_of(rule: rules.Rule) -> Iterator[tuple[StepSpec, Operands]]:
-    """Yields float and coded state, for each type, through ``update`` and ``apply_gradients``."""
-    kinds, shapes = rule.moments.values(), itertools.cycle(SHAPES)
-    own = getattr(rule, "Scalars", None)
-    scalars = Spec((len(SharedScalars._fields) + len(own._fields if own else ()),), jnp.float32)
-    widths = [0, 8, 4] if kinds else [0]
-    for bits, dtype, in_place in itertools.product(widths, DTYPES, [False, True]):
-        layout = Layout.choose(next(shapes), 64 if bits == 4 else 128, bits or 8)
-        values = Spec(layout.shape, dtype)
-        moments = tuple(
-            Spec(layout.codes_shape, k.dtype(bits) if bits else "float32") for k in kinds
-        )
-        metas = (Spec(layout.meta_shape, jnp.uint32),) * (len(kinds) if bits else 0)
-        arrays: Any = scalars, Spec((), jnp.uint32), values, values if in_place else None
-        rounds = in_place and dtype != jnp.float32 and bits != 4
-        yield (
-            StepSpec(rule, Parameter(stochastic=rounds) if in_place else Direction()),
-            Operands._make([*arrays, moments, metas]),
-        )
-
-
-def check_kernels(card: Card, rule: rules.Rule) -> str:
-    """Compiles all of a rule's steps: the Pallas kernel if the card takes it, or else XLA's."""
-    fused = card.capability >= triton.MIN_CAPABILITY
-    step = functools.partial(call.step_leaf, backend="pallas" if fused else "auto")
-    specs, inputs = zip(*steps_of(rule), strict=True)
-    with aimed_at(card), tempfile.TemporaryDirectory() as dump:
-        lowered = jax.jit(lambda xs: list(map(step, specs, xs))).lower(place(card, inputs))
-        compiled = lowered.compile({"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"})
-        ptx = "".join(path.read_text() for path in Path(dump).glob("*.ptx"))
-    target = re.search(r"\.target (sm_{}{}\w*)".format(*card.capability), ptx)
-    calls = len(re.findall(r'custom_call_target="\S*triton', compiled.as_text()))
-    if not target or calls != len(specs) * fused:
-        raise CheckError(f"{calls} Triton calls for {len(specs)} steps, in {len(ptx)} bytes of PTX")
-    if fused and not re.search(r"ld\.global\S*\.v4", ptx):
-        raise CheckError("no load is vectorized")
-    return f"{len(specs)} steps, {'Triton' if fused else 'XLA'}, {target[1]}"
-
-
-def check_memory(card: Card, shapes: list[Any], in_place: bool, paged: bool = False) -> str:
-    """Checks that ``adamw8bit``'s temporaries, and state if paged, take a quarter of its state."""
-    tx = quantopt.adamw8bit(1e-3, paged=paged)
-    params = [Spec(shape, jnp.float32) for shape in shapes]
-    state = jax.eval_shape(tx.init, params)
-    state_bytes = quantopt.memory_report(state).nbytes
-    model_bytes = 2 * sum(4 * p.size for p in params)  # Parameters and gradients.
+def compile_step(card: Card, tx: Any, params: Any, paged: bool = False) -> Any:
+    """Compiles a donated ``update`` and ``apply_updates``."""
 
     def step(params: Any, state: Any, grads: Any) -> Any:
-        if in_place:
-            return quantopt.apply_gradients(tx, grads, state, params)
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    params = place(card, params)
     state = jax.tree.map(
-        lambda x: place(card, x, "pinned_host" if paged and paging.is_paged(x) else "device"), state
+        lambda x: place(card, x, "pinned_host" if paged and paging.is_paged(x) else "device"),
+        jax.eval_shape(tx.init, params),
     )
+    params = place(card, params)
     with aimed_at(card):
-        compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
-    used = compiled.memory_analysis()
-    held = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
-    extra = held + used.temp_size_in_bytes - model_bytes - (0 if paged else state_bytes)
-    text = (
-        f"state {state_bytes / 1e6:.0f} MB, temporaries {used.temp_size_in_bytes / 1e6:.1f} MB; "
-        f"{'on the device' if paged else 'extra'}: {extra / state_bytes:.1%} of the state"
-    )
-    if extra > state_bytes / 4:
-        if not in_place:
-            # The scheduler holds updates back to hide the copies, and they are out of our hands.
-            return f"{text} (over a quarter: a known limit of `update`)"
-        raise CheckError(text)
-    return text
+        return jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
 
 
-def checks(args: argparse.Namespace) -> Iterator[tuple[str, str, Callable[[], str]]]:
-    """Yields each check, after its card and its name."""
-    for name in args.cards:
-        card = CARDS[name]
-        for rule in args.rules:
-            yield name, rule, functools.partial(check_kernels, card, RULES[rule])
-        if args.no_memory:
-            continue
-        memory = functools.partial(check_memory, card)
-        model = [*LAYER * 24, EMBEDDING] if name != "T4" else [*LAYER * 12, EMBEDDING]
-        label = f"{len(model) // len(LAYER)} layers and an embedding, `apply_gradients`"
-        yield name, label, functools.partial(memory, model, True)
-        if name == "H100":
-            for path, in_place in ("`apply_gradients`", True), ("`update`", False):
-                paged = functools.partial(memory, LAYER * 24, in_place, paged=True)
-                yield name, f"24 layers, paged, {path}", paged
+def emulated(sample: bool) -> Iterator[Check]:
+    """Each kernel's real PTX, run on the CPU against the XLA back end."""
+
+    def check(kernel: Backend, card: Card, spec: StepSpec, x: Operands) -> str:
+        found = gpu_kernels.Compiled.of(kernel, card, spec, x).run()
+        kernel_cases.assert_agree(found, jax.jit(functools.partial(xla.step, spec))(x))
+        return "agrees"
+
+    pairs = [(name, k) for name, card in CARDS.items() for k in gpu_kernels.kernels_for(card)]
+    steps = [step for r in rules.ALL for step in zip(*kernel_cases.steps_of(r), strict=True)]
+    if sample:
+        pairs, steps = [pair for pair in pairs if pair[0] in ("H100", "T4")], steps[13::23]
+    for (name, kernel), (spec, x) in zip(itertools.cycle(pairs), steps):
+        stored = f"{x.layout.bits} bits" if x.metas else "floats"
+        label = f"{kernel.kernel}: {spec.rule.name}, {stored}, {x.grad.dtype}{list(x.grad.shape)}"
+        run = functools.partial(check, kernel, CARDS[name], spec, x)
+        yield name, f"{label}, {spec.output.name}", run
+
+
+def instructions(sample: bool) -> Iterator[Check]:
+    """Machine instructions for each value, at 8 bits."""
+
+    def check(spec: StepSpec, shape: tuple[int, ...], dtype: Any) -> str:
+        layout, kinds = Layout.choose(shape, 128, 8), spec.rule.moments.values()
+        x: Any = Operands._make(
+            [
+                Spec((len(SharedScalars._fields + spec.rule.Scalars._fields),), jnp.float32),
+                Spec((), jnp.uint32),
+                *[Spec(shape, dtype)] * 2,
+                tuple(Spec(shape, kind.dtype(8)) for kind in kinds),
+                (Spec(layout.meta_shape, jnp.uint32),) * len(kinds),
+            ]
+        )
+        kernel = gpu_kernels.kernels_for(H100)[0]
+        count, spills = gpu_kernels.Compiled.of(kernel, H100, spec, x).machine_code()
+        return require(not spills, f"{kernel.kernel}: {count:.0f}, with {spills} bytes spilled")
+
+    variants = {
+        "Adam": (StepSpec(rules.Adam(), Parameter()), jnp.float32),
+        "Adam, bfloat16": (StepSpec(rules.Adam(), Parameter()), jnp.bfloat16),
+        "Adam, `update`": (StepSpec(rules.Adam(), Update(np.dtype("f4"), True)), jnp.float32),
+        "Lion": (StepSpec(rules.Lion(), Parameter()), jnp.float32),
+    }
+    cases = list(itertools.product(variants.items(), COUNTED))
+    for (name, (spec, dtype)), shape in cases[:1] if sample else cases:
+        yield "H100", f"{name}, {shape}", functools.partial(check, spec, shape, dtype)
+
+
+def through_xla(sample: bool) -> Iterator[Check]:
+    """The XLA back end's launches, traffic and temporaries, for adamw8bit in place."""
+
+    def check(shape: tuple[int, ...]) -> str:
+        param = Spec(shape, jnp.float32)
+        compiled = compile_step(T4, quantopt.in_place(quantopt.adamw8bit(1e-3)), param)
+        traffic = hlo_traffic.count(compiled.as_text())
+        temporaries = compiled.memory_analysis().temp_size_in_bytes / 1e6
+        figures = f"{traffic.launches} launches, {traffic.nbytes / param.size:.1f} bytes a value"
+        return require(temporaries < 150, f"{figures}, temporaries {temporaries:.0f} MB")
+
+    for shape in COUNTED[:1] if sample else [*COUNTED, (8, 14336, 4096)]:
+        yield "T4", str(shape), functools.partial(check, shape)
+
+
+def in_place(sample: bool) -> Iterator[Check]:
+    """Temporaries under in_place, over the parameters' bytes."""
+
+    def check(recipe: str, trainer: str) -> str:
+        shapes = {"a": (4096, 4096), "b": (8192, 2048), "c": (64,)}
+        params = {key: Spec(shape, jnp.bfloat16) for key, shape in shapes.items()}
+        step, *args = TRAINERS[trainer](RECIPES[recipe](), params)
+        with aimed_at(H100):
+            memory = step.lower(*place(H100, args)).compile().memory_analysis()
+        share = memory.temp_size_in_bytes / nbytes(params)
+        return require(share < 0.02, f"{share:.2%}")
+
+    def check_paged(recipe: str) -> str:
+        layers = [Spec(shape, jnp.float32) for shape in LAYER * 4]
+        params = {"a": layers, "b": layers, "c": layers[-1]}
+        compiled = compile_step(H100, quantopt.in_place(RECIPES[recipe](paged=True)), params, True)
+        leaf = nbytes(jax.eval_shape(quantopt.adamw8bit(1.0).init, layers[2]))
+        leaves = compiled.memory_analysis().temp_size_in_bytes / leaf
+        return require(leaves < 2.1, f"{leaves:.2f} times the largest leaf's state")
+
+    for recipe in ["everything"] if sample else RECIPES:
+        for trainer in ["TrainState"] if sample else TRAINERS:
+            yield "H100", f"{recipe}, {trainer}", functools.partial(check, recipe, trainer)
+        yield "H100", f"{recipe}, paged", functools.partial(check_paged, recipe)
+
+
+def large_model(sample: bool) -> Iterator[Check]:
+    """The 8B model: a train step's peak with clipping and 1,024 tokens, and compile times."""
+
+    def peak(tx: Any) -> str:
+        def step(params: Any, state: Any, tokens: Any) -> Any:
+            updates, state = tx.update(jax.grad(llama.loss)(params, tokens), state, params)
+            return optax.apply_updates(params, updates), state
+
+        params = llama.LLAMA_8B.shapes()
+        args = params, jax.eval_shape(tx.init, params), Spec((1, 1025), jnp.int32)
+        return f"{peak_bytes(H100, step, args) / 1e9:.1f} GB"
+
+    def compile_time(card: Card) -> str:
+        seconds = []
+        for tx in optax.adamw(1e-3), quantopt.in_place(quantopt.adamw8bit(1e-3)):
+            start = time.perf_counter()
+            compile_step(card, tx, llama.LLAMA_8B.unrolled_shapes())
+            seconds.append(time.perf_counter() - start)
+        return f"{seconds[1]:.0f} s, {seconds[1] / seconds[0]:.1f} times Optax's"
+
+    if sample:
+        return
+    adamw, clip = quantopt.adamw8bit(1e-5), quantopt.clip_by_global_norm(1.0)
+    for name, tx in {
+        "`optax.adamw`": optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-5)),
+        "`adamw8bit`": optax.chain(optax.clip_by_global_norm(1.0), adamw),
+        "`adamw8bit`, `in_place`": quantopt.in_place(optax.chain(clip, adamw)),
+    }.items():
+        yield "H100", name, functools.partial(peak, tx)
+    for name in ("H100", "T4"):
+        yield name, "Compiling 291 leaves", functools.partial(compile_time, CARDS[name])
+
+
+SECTIONS = {f.__name__: f for f in (emulated, instructions, through_xla, in_place, large_model)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--cards", nargs="+", choices=CARDS, default=list(CARDS))
-    parser.add_argument("--rules", nargs="*", choices=RULES, default=list(RULES))
-    parser.add_argument("--no-memory", action="store_true", help="compile only the kernels")
+    parser.add_argument("--sample", action="store_true", help="only a few steps of each section")
     args = parser.parse_args()
+    if len(args.cards) > 1:  # Mosaic GPU compiles for the first card that a process names.
+        command = [sys.executable, *sys.argv, "--cards"]
+        sys.exit(max([subprocess.run([*command, card]).returncode for card in args.cards]))
     jax.config.update("jax_platforms", "cpu")
-    warnings.filterwarnings("ignore", "quantopt steps through XLA")
+    jax.config.update("jax_enable_compilation_cache", False)
+    warnings.filterwarnings("ignore", "quantopt steps through XLA|The Pallas Triton backend")
     try:
-        place(CARDS["H100"], ())
+        place(H100, ())
     except (RuntimeError, NotImplementedError) as error:
         wheels = " ".join(f"jax-cuda13-{part}=={jax.__version__}" for part in ("plugin", "pjrt"))
         sys.exit(f"JAX's CUDA compiler did not load ({error}). Run: pip install {wheels}")
 
-    print(f"JAX {jax.__version__}\n\n| Card | Step | Result |\n|---|---|---|")
+    print(f"JAX {jax.__version__}")
     failures = 0
-    for card, label, check in checks(args):
-        try:
-            result = check()
-        except Exception as error:
-            result, failures = f"FAILED: {type(error).__name__}: {str(error)[:300]}", failures + 1
-        print(f"| {card} | {label} | {result} |", flush=True)
+    for section in map(SECTIONS.__getitem__, args.sections):
+        checks = [check for check in section(args.sample) if check[0] in args.cards]
+        if checks:
+            print(f"\n{section.__doc__}\n\n| Card | Step | Result |\n|---|---|---|")
+        for card, label, check in checks:
+            try:
+                result = check()
+            except Exception as error:
+                result, failures = f"FAILED: {error!r:.300}", failures + 1
+            print(f"| {card} | {label} | {result} |", flush=True)
     sys.exit(f"{failures} failed." if failures else 0)
 
 

@@ -1,31 +1,6 @@
-"""Runs the GPU tests and then the speed table, on a machine with an NVIDIA card.
+"""Another name for ``device_check.py``."""
 
-Needs pytest, hypothesis and a JAX with CUDA, but no network and no build. Other options, such as
---bandwidth or --millions, go to benchmarks/speed.py.
-"""
-
-from __future__ import annotations
-
-import argparse
-import os
-import subprocess
-import sys
-from pathlib import Path
-
-ROOT = Path(__file__).resolve().parents[1]
-
-
-def main() -> None:
-    _, options = argparse.ArgumentParser(description=__doc__).parse_known_args()
-    search = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    # With the variable set, a test that finds no GPU fails where it would have been skipped.
-    env = os.environ | {"PYTHONPATH": search, "QUANTOPT_REQUIRE_GPU": "1"}
-    tests = ["-m", "pytest", "-q", "-rs", "--tb=short", "tests/ops/test_gpu.py"]
-    speed = ["benchmarks/speed.py", "--millions", "1000", "--no-peers", *options]
-    for name, command in ("The GPU tests", tests), ("The speed table", speed):
-        if subprocess.run([sys.executable, *command], cwd=ROOT, env=env, check=False).returncode:
-            sys.exit(f"{name} failed.")
-
+from device_check import main
 
 if __name__ == "__main__":
     main()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+import unittest.mock
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +21,8 @@ from jax.sharding import (
     PartitionSpec,
     use_abstract_mesh,
 )
+
+from quantopt.ops.backends import mosaic_gpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +69,11 @@ CARDS = {
 def aimed_at(card: Card) -> Iterator[None]:
     """Makes JAX trace and lower for ``card``."""
     device = AbstractDevice(device_kind=card.kind, num_cores=None, platform="cuda")
-    with use_abstract_mesh(AbstractMesh((1,), ("x",), (AxisType.Auto,), abstract_device=device)):
+    mesh = AbstractMesh((1,), ("x",), (AxisType.Auto,), abstract_device=device)
+    with use_abstract_mesh(mesh), contextlib.ExitStack() as patches:
+        if jax.__version_info__ >= mosaic_gpu.PROVED:  # With no card, Mosaic assumes an H100.
+            infer = "jax.experimental.mosaic.gpu.utils._infer_arch"
+            patches.enter_context(unittest.mock.patch(infer, lambda: card.capability))
         yield
 
 
@@ -82,3 +89,15 @@ def place(card: Card, tree: Any, memory: str = "device") -> Any:
     mesh = _mesh(card) if memory == "device" else _mesh(card).abstract_mesh
     sharding = NamedSharding(mesh, PartitionSpec(), memory_kind=memory)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
+def peak_bytes(card: Card, step: Callable[..., Any], args: Sequence[Any]) -> int:
+    """Returns the memory that a step needs with its first two arguments donated."""
+    # Choosing kernels for matrix products takes a real card.
+    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    with aimed_at(card):
+        lowered = jax.jit(step, donate_argnums=(0, 1)).lower(*place(card, args))
+        used = lowered.compile(options).memory_analysis()
+    assert used is not None
+    held = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
+    return int(held + used.temp_size_in_bytes)

@@ -8,16 +8,17 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 from jax.tree_util import KeyPath
 
 from quantopt._engine.paging import Pager
 from quantopt._engine.storage import LeafStorage
 from quantopt.ops import call, stochastic
 from quantopt.ops.backends.base import BackendName
-from quantopt.ops.operands import Operands, Results, split_scalars
+from quantopt.ops.operands import Operands, Results
 from quantopt.ops.outputs import Direction, Nothing, Output, Parameter, Update
 from quantopt.ops.rules import Rule
-from quantopt.ops.step import StepSpec
+from quantopt.ops.step import StepSpec, write_output
 
 Decay = Literal["coupled", "decoupled"] | None
 """Coupled weight decay is added to the gradient, and decoupled decay to the update."""
@@ -39,6 +40,7 @@ class LeafStep:
         paged: Whether its state rests in host memory.
         decay: The weight decay that applies to it.
         skippable: Whether a wrapper may ask it to skip a step.
+        placed: The parameter's sharding, if the user has named it.
     """
 
     path: KeyPath
@@ -48,6 +50,7 @@ class LeafStep:
     paged: bool
     decay: Decay
     skippable: bool
+    placed: NamedSharding | None
 
     def update(self, x: Operands, pager: Pager) -> Results:
         """Steps the moments, and returns the update with them."""
@@ -101,19 +104,17 @@ class LeafStep:
         spec = self.spec(output)
         param = _for_kernel(x.param) if spec.reads_param and x.param is not None else None
         x = x._replace(grad=_for_kernel(x.grad), param=param)
-        kernel = functools.partial(call.step_leaf, spec, backend=self.backend)
+        kernel = functools.partial(call.step_leaf, spec, backend=self.backend, placed=self.placed)
         return pager.run(kernel, x) if self.paged else kernel(x)
 
     def _finish_in_xla(self, outputs: list[Output], x: Operands, pager: Pager) -> Results:
         """Has the kernel write the direction, and makes ``outputs`` of that in jax.numpy."""
         new = self._run(Direction(), x, pager)
-        direction, shared = new.update, split_scalars(list(x.scalars))[0]
+        direction = new.update
         if _update_dtype(x.grad, x.param) == jnp.float64:
             direction = direction.astype(jnp.float64)
         for output in outputs:
-            new = new._replace(**output.compute(shared, direction, x, None))
-        if self.skippable and new.param is not None and x.param is not None:
-            return new._replace(param=jnp.where(shared.skip != 0, x.param, new.param))
+            new = new._replace(**write_output(self.spec(output), list(x.scalars), direction, x))
         return new
 
 

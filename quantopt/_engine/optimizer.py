@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,6 +51,10 @@ class FusedOptimizer:
     def transformation(self) -> optax.GradientTransformationExtraArgs:
         """Returns this optimizer as Optax's pair of functions."""
         return optax.GradientTransformationExtraArgs(self.init, self.update)
+
+    @functools.cached_property
+    def _shardings(self) -> placement.NamedShardings:
+        return placement.NamedShardings(self.storage.shardings)
 
     @property
     def _fields(self) -> tuple[list[str], list[str]]:
@@ -163,6 +168,7 @@ class FusedOptimizer:
             paged=self.storage.paged,
             decay=self.scaling.decay if decays else None,
             skippable=skippable,
+            placed=self._shardings.of(path, like.ndim),
         )
 
     def _flatten_state(self, state: Any, grads: Flat) -> dict[str, Flat]:

@@ -5,17 +5,51 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.tree_util import KeyPath
 
+from quantopt._engine.trees import Flat, leaf_name
 from quantopt.ops import sharding
 from quantopt.ops.codec.layout import Shape
 
 _USUAL_SPLIT = 8  # Assumed for a mesh axis whose size is not known.
+
+Shardings: TypeAlias = Any
+"""A tree of ``NamedSharding`` like the parameters or a prefix of them, or ``None``."""
+
+
+class NamedShardings:
+    """The user's ``shardings``, by path, since a wrapper may give an optimizer only some leaves."""
+
+    def __init__(self, shardings: Shardings) -> None:
+        flat = Flat.of(shardings)
+        self._by_path = dict(zip(flat.paths, flat.leaves, strict=True))
+        for path, placed in self._by_path.items():
+            if placed is not None and not isinstance(placed, NamedSharding):
+                raise TypeError(
+                    f"shardings must hold a jax.NamedSharding for {leaf_name(path)}, got "
+                    f"{placed!r}. Pass jax.tree.map(lambda p: p.sharding, params), on a mesh."
+                )
+
+    def of(self, path: KeyPath, ndim: int) -> NamedSharding | None:
+        """Returns a leaf's sharding, or ``None`` if the user has named none."""
+        prefix = next((path[:n] for n in range(len(path) + 1) if path[:n] in self._by_path), None)
+        if prefix is None:
+            raise ValueError(
+                f"shardings has no entry for {leaf_name(path)}. Give it the parameters' structure."
+            )
+        placed = self._by_path[prefix]
+        if placed is not None and len(placed.spec) > ndim:
+            raise ValueError(
+                f"shardings gives {leaf_name(path)} the spec {placed.spec}, but it has {ndim} "
+                "axes. Give each parameter its own sharding."
+            )
+        return placed
 
 
 def zeros(param: Any, shape: Shape, dtype: Any) -> jax.Array:

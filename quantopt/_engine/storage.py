@@ -13,6 +13,7 @@ from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
 
 from quantopt._engine import checks
+from quantopt._engine.placement import NamedShardings, Shardings
 from quantopt._engine.trees import leaf_name
 from quantopt.ops.codec.kinds import MomentKind
 from quantopt.ops.codec.layout import Layout, Shape
@@ -106,15 +107,18 @@ class Storage:
         first_dtype: The dtype of the first moment where it is float.
         dtype_name: What the optimizer calls ``first_dtype``, for messages.
         paged: Moments rest in pinned host memory.
+        shardings: The user's ``shardings``.
     """
 
     codec: Codec
     first_dtype: DTypeLike | None = None
     dtype_name: str = "mu_dtype"
     paged: bool = False
+    shardings: Shardings = None
 
     def __post_init__(self) -> None:
         checks.flags(paged=self.paged)
+        NamedShardings(self.shardings)
         if not callable(self.codec):
             self._check_dtype_is_unused(_resolve(self.codec))
         if self.first_dtype is not None:

@@ -189,6 +189,6 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(["learning_rate", "lr", "weight_decay"], _rate),
     **dict.fromkeys(["bits", "block_size", "min_size"], _whole_number),
     **dict.fromkeys(["optim_bits", "min_8bit_size", "percentile_clipping"], _whole_number),
-    **dict.fromkeys(["backend", "decay_mode", "schedule", "args"], _word),
+    **dict.fromkeys(["backend", "decay_mode", "schedule", "args", "shardings"], _word),
     **dict.fromkeys(["mu_dtype", "accumulator_dtype", "mask", "weight_decay_mask"], _word),
 }

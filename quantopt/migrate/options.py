@@ -14,6 +14,7 @@ import optax
 
 from quantopt._engine import checks
 from quantopt._engine.optimizer import FusedOptimizer
+from quantopt._engine.placement import Shardings
 from quantopt._engine.storage import FLOAT, Codec, Storage
 from quantopt.ops.backends.base import BackendName
 from quantopt.optimizers.adam_scalars import AdamOptions
@@ -39,16 +40,21 @@ def offer(build: Builder, *sources: Callable[..., Any], hide: Iterable[str] = ()
 
 
 def our_options(
-    codec: Codec = FLOAT, backend: BackendName = "auto", paged: bool = False
+    codec: Codec = FLOAT,
+    backend: BackendName = "auto",
+    paged: bool = False,
+    shardings: Shardings = None,
 ) -> dict[str, Any]:
     """The options that quantopt adds to every optimizer."""
-    return {"codec": codec, "backend": backend, "paged": paged}
+    return {"codec": codec, "backend": backend, "paged": paged, "shardings": shardings}
 
 
 def adam_direction(options: AdamOptions, ours: dict[str, Any]) -> FusedOptimizer:
     """Returns a variant of Adam, stored and stepped as :func:`our_options` say."""
     ours = our_options(**ours)
-    return options.direction(Storage(ours["codec"], paged=ours["paged"]), ours["backend"])
+    return options.direction(
+        Storage(ours["codec"], paged=ours["paged"], shardings=ours["shardings"]), ours["backend"]
+    )
 
 
 def torch_sgd(

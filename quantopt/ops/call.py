@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.tree_util import PyTreeDef
 
 from quantopt.ops import backends, sharding
@@ -26,12 +27,14 @@ from quantopt.ops.operands import Operands, Results
 from quantopt.ops.step import StepSpec
 
 
-def step_leaf(spec: StepSpec, x: Operands, backend: BackendName) -> Results:
-    """Steps one leaf on ``backend``."""
+def step_leaf(
+    spec: StepSpec, x: Operands, backend: BackendName, placed: NamedSharding | None = None
+) -> Results:
+    """Steps one leaf on ``backend``. ``placed`` is its sharding, if the user has named that."""
     target = expected_target(x.grad)
     if spec.one_block or (backend in ("auto", "cpu") and target.platform == "cpu"):
         backends.choose(backend, target, (spec, x))  # Raises now what lowering would raise later.
-    return _jitted_step(spec, backend, target, x)
+    return _jitted_step(_Call(spec, backend, target, jax.tree.structure(x)), placed, x)
 
 
 def expected_target(array: jax.Array) -> Target:
@@ -53,49 +56,75 @@ def _local_targets(first: Target) -> list[Target]:
     return sorted(map(Target.of, jax.local_devices()), key=lambda target: target.capability)
 
 
-def _sharded_step(spec: StepSpec, backend: BackendName, target: Target, x: Operands) -> Results:
-    if spec.one_block or x.grad.size == 0 or (backend == "xla" and not x.metas):
-        return xla.step(spec, x)  # Nothing is reshaped, so the partitioner needs no help.
-    return sharding.per_shard(functools.partial(_bind, spec, backend, target), spec, x)
-
-
-_differentiable_step = jax.custom_jvp(_sharded_step, nondiff_argnums=(0, 1, 2))
-
-
-@_differentiable_step.defjvp
-def _jvp(
-    spec: StepSpec,
-    backend: BackendName,
-    target: Target,
-    primals: tuple[Operands],
-    tangents: tuple[Operands],
-) -> tuple[Results, Results]:
-    if primals[0].metas:
-        raise TypeError(
-            "Cannot differentiate through an update with quantized state: rounding to codes has no "
-            "useful derivative. Use codec='float32', or jax.lax.stop_gradient on its inputs."
-        )
-    return jax.jvp(functools.partial(xla.step, spec), primals, tangents)
-
-
-# Leaves of one shape share a trace and a lowering.
-_jitted_step = jax.jit(_differentiable_step, static_argnums=(0, 1, 2))
-
-
 @dataclasses.dataclass(frozen=True)
 class _Call:
-    """The primitive's parameter. ``batch`` counts the leading axes that come from ``vmap``."""
+    """The primitive's parameter.
+
+    Attributes:
+        spec: The step.
+        backend: The user's ``backend``.
+        target: What the step is expected to run on.
+        tree: The structure of the operands.
+        batch: The number of leading axes that come from ``vmap``.
+        unsharded: No mesh was in sight, so lowering must still share the leaf out to the devices.
+    """
 
     spec: StepSpec
     backend: BackendName
     target: Target
     tree: PyTreeDef
     batch: int = 0
+    unsharded: bool = False
 
 
-def _bind(spec: StepSpec, backend: BackendName, target: Target, x: Operands) -> Results:
-    leaves, tree = jax.tree.flatten(x)
-    return spec.results(x, _kernel.bind(*leaves, call=_Call(spec, backend, target, tree)))
+def _sharded_step(call: _Call, placed: NamedSharding | None, x: Operands) -> Results:
+    spec, mesh = call.spec, sharding.visible_mesh(x)
+    elementwise = not x.metas and (
+        call.backend == "xla" or (call.backend, call.target.platform) == ("auto", "tpu")
+    )
+    if spec.one_block or x.grad.size == 0 or elementwise:
+        return xla.step(spec, x)  # Nothing is reshaped, so the partitioner needs no help.
+    if placed is None and call.target.platform == "tpu":
+        if mesh.empty:
+            return _bind(dataclasses.replace(call, unsharded=True), x)
+        placed = _guess_sharding(mesh, x)
+    runner = (
+        sharding.as_compiled if placed is None else functools.partial(sharding.as_named, placed)
+    )
+    return sharding.per_shard(functools.partial(_bind, call), spec, x, runner)
+
+
+def _guess_sharding(mesh: AbstractMesh, x: Operands) -> NamedSharding:
+    if any(mesh.shape[name] > 1 for name in mesh.auto_axes):
+        _warn_once(
+            "On several TPUs with automatic mesh axes, quantopt cannot see how the parameters are "
+            "sharded. It shards each step by rows, and moves other leaves there and back. Pass "
+            "shardings= to the optimizer: a tree of NamedSharding like the parameters."
+        )
+    return sharding.by_rows(mesh, x)
+
+
+_differentiable_step = jax.custom_jvp(_sharded_step, nondiff_argnums=(0, 1))
+
+
+@_differentiable_step.defjvp
+def _jvp(
+    call: _Call, placed: NamedSharding | None, primals: tuple[Operands], tangents: tuple[Operands]
+) -> tuple[Results, Results]:
+    if primals[0].metas:
+        raise TypeError(
+            "Cannot differentiate through an update with quantized state: rounding to codes has no "
+            "useful derivative. Use codec='float32', or jax.lax.stop_gradient on its inputs."
+        )
+    return jax.jvp(functools.partial(xla.step, call.spec), primals, tangents)
+
+
+# Leaves of one shape share a trace and a lowering.
+_jitted_step = jax.jit(_differentiable_step, static_argnums=(0, 1))
+
+
+def _bind(call: _Call, x: Operands) -> Results:
+    return call.spec.results(x, _kernel.bind(*jax.tree.leaves(x), call=call))
 
 
 def _result_avals(*avals: Any, call: _Call) -> list[Any]:
@@ -121,13 +150,8 @@ def _batch(
 
 
 @functools.cache
-def _warn_once(problem: str) -> None:
-    warnings.warn(
-        f"quantopt steps through XLA here, which is slower than its fused kernels, because "
-        f"{problem}. Pass backend='xla' to accept this.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _lower(platform: str | None, ctx: Any, *values: Any, call: _Call) -> Any:
@@ -136,15 +160,27 @@ def _lower(platform: str | None, ctx: Any, *values: Any, call: _Call) -> Any:
     if platform != target.platform:
         target = Target(platform, isa=target.isa, interpret=target.interpret)
 
-    def step(*arrays: jax.Array) -> list[jax.Array]:
-        x = jax.tree.unflatten(call.tree, arrays)
+    def run_kernel(x: Operands) -> Results:
         choice = backends.choose(call.backend, target, (call.spec, x))
         if choice.warn:
-            _warn_once(choice.reason)
-        return jax.tree.leaves(choice.backend.step(call.spec, x, target))
+            _warn_once(
+                "quantopt steps through XLA here, which is slower than its fused kernels, because "
+                f"{choice.reason}. Pass backend='xla' to accept this."
+            )
+        return choice.backend.step(call.spec, x, target)
 
-    for _ in range(call.batch):
-        step = jax.vmap(step)
+    def step(*arrays: jax.Array) -> list[jax.Array]:
+        x, run = jax.tree.unflatten(call.tree, arrays), run_kernel
+        for _ in range(call.batch):
+            run = jax.vmap(run)
+        devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
+        if not call.unsharded or devices == 1:
+            return jax.tree.leaves(run(x))
+        mesh = AbstractMesh((devices,), ("devices",), (AxisType.Auto,))
+        return jax.tree.leaves(
+            sharding.as_named(_guess_sharding(mesh, x), run, call.spec, x, call.batch)
+        )
+
     with warnings.catch_warnings():
         # A user cannot act on this notice: "auto" outlives Triton.
         warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")

@@ -58,6 +58,11 @@ class Operands(NamedTuple):
         """The blocks of quantized moments."""
         return Layout.read(self.grad.shape, self.moments[0].shape, self.metas[0].shape)
 
+    @property
+    def tiling(self) -> Layout:
+        """The blocks of quantized moments, or blocks of the same kind to cut float ones into."""
+        return self.layout if self.metas else Layout.choose(self.grad.shape or (1,), 128, 8)
+
 
 class Results(NamedTuple):
     """What a kernel writes. A result with an operand's name takes that operand's memory.

@@ -2,13 +2,15 @@
 
 A bare custom call would make the partitioner gather its operands. Manual axes need nothing,
 explicit axes show in the types and take ``shard_map``, and automatic axes are known only to the
-compiler, which ``custom_partitioning`` asks.
+compiler, which ``custom_partitioning`` asks. TPUs do not have that, so there the sharding must be
+named, or else is guessed.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,6 +23,8 @@ from quantopt.ops.operands import Operands, Results, Step
 from quantopt.ops.step import StepSpec
 
 Names = tuple[Any, ...]
+Runner = Callable[[Step, StepSpec, Operands, int], Results]
+"""Runs a step on each shard along the automatic axes. Its last argument is ``batch``."""
 
 
 def names_by_axis(spec: Any, ndim: int) -> list[Names]:
@@ -76,12 +80,14 @@ def _specs(x: Operands, shardings: Operands, mesh: Any, batch: int) -> Operands:
     return specs._replace(scalars=_spec(split[:batch]), step_count=_spec(split[:batch]))
 
 
-def per_shard(step: Step, spec: StepSpec, x: Operands, batch: int = 0) -> Results:
+def per_shard(
+    step: Step, spec: StepSpec, x: Operands, on_auto_axes: Runner, batch: int = 0
+) -> Results:
     """Runs ``step`` on each shard of arrays whose first ``batch`` axes come from ``vmap``."""
 
     @jax.custom_batching.custom_vmap
     def call(x: Operands) -> Results:
-        return _explicit(step, spec, x, batch)
+        return _explicit(step, spec, x, on_auto_axes, batch)
 
     @call.def_vmap
     def _(size: int, batched: list[Operands], x: Operands) -> tuple[Results, Results]:
@@ -89,22 +95,25 @@ def per_shard(step: Step, spec: StepSpec, x: Operands, batch: int = 0) -> Result
         def widen(array: jax.Array, has_axis: bool) -> jax.Array:
             return array if has_axis else jax.lax.broadcast(array, (size,))
 
-        results = per_shard(jax.vmap(step), spec, jax.tree.map(widen, x, batched[0]), batch + 1)
+        results = per_shard(
+            jax.vmap(step), spec, jax.tree.map(widen, x, batched[0]), on_auto_axes, batch + 1
+        )
         return results, jax.tree.map(lambda _: True, results)
 
     return call(x)
 
 
-def _explicit(step: Step, spec: StepSpec, x: Operands, batch: int) -> Results:
+def _explicit(step: Step, spec: StepSpec, x: Operands, on_auto_axes: Runner, batch: int) -> Results:
     types = jax.tree.map(lambda array: jax.typeof(array).sharding, x)
-    meshes = [jax.sharding.get_abstract_mesh(), *(s.mesh for s in jax.tree.leaves(types))]
-    mesh = next((m for m in meshes if not m.empty), meshes[0])
+    mesh = visible_mesh(x)
     x = _vary_alike(x)
     if not mesh.empty and mesh.are_all_axes_manual:
         return step(x)
     if not mesh.explicit_axes:
-        return _automatic(step, spec, x, batch)
-    if mesh.auto_axes and meshes[0].empty:  # JAX would fail while lowering, with no hint why.
+        return on_auto_axes(step, spec, x, batch)
+    if (
+        mesh.auto_axes and jax.sharding.get_abstract_mesh().empty
+    ):  # JAX would fail while lowering, with no hint why.
         raise ValueError(
             f"The mesh has both explicit axes {mesh.explicit_axes} and automatic axes "
             f"{mesh.auto_axes}. Run the step inside `with jax.set_mesh(mesh):`."
@@ -112,7 +121,7 @@ def _explicit(step: Step, spec: StepSpec, x: Operands, batch: int) -> Results:
 
     def on_shard(x: Operands) -> Results:
         x = _vary_alike(x)
-        return _automatic(step, spec, x, batch) if mesh.auto_axes else step(x)
+        return on_auto_axes(step, spec, x, batch) if mesh.auto_axes else step(x)
 
     def place(array: jax.Array, where: PartitionSpec) -> jax.Array:
         return jax.sharding.reshard(array, NamedSharding(mesh, where))
@@ -128,6 +137,36 @@ def _explicit(step: Step, spec: StepSpec, x: Operands, batch: int) -> Results:
     )(jax.tree.map(place, x, specs))
     was = _of_results(spec, x, types)
     return jax.tree.map(lambda array, sharding: place(array, sharding.spec), results, was)
+
+
+def visible_mesh(x: Operands) -> Any:
+    """Returns the mesh that is set, or else that of an operand. It may be empty."""
+    operands = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(x))
+    current = jax.sharding.get_abstract_mesh()
+    return next((mesh for mesh in (current, *operands) if not mesh.empty), current)
+
+
+def as_named(placed: NamedSharding, step: Step, spec: StepSpec, x: Operands, batch: int) -> Results:
+    """A ``Runner`` for a leaf that is sharded as ``placed`` says, or else is moved there."""
+    current = jax.sharding.get_abstract_mesh()
+    mesh = placed.mesh if current.empty else current
+    split = names_by_axis(placed.spec, x.grad.ndim - batch)
+    automatic = [tuple(name for name in names if name in mesh.auto_axes) for names in split]
+    wanted = NamedSharding(mesh, _spec([()] * batch + automatic))
+    specs = _specs(x, jax.tree.map(lambda _: wanted, x), mesh, batch)
+    return jax.shard_map(
+        lambda x: step(_vary_alike(x)),
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs=_of_results(spec, x, specs),
+        axis_names=set(mesh.auto_axes),
+        check_vma=bool(varying_axes(x.grad)),
+    )(x)
+
+
+def by_rows(mesh: Any, x: Operands) -> NamedSharding:
+    """Guesses that a leaf's first axis is sharded over all the automatic axes."""
+    return NamedSharding(mesh, _spec([tuple(mesh.auto_axes)][: x.grad.ndim]))
 
 
 def _of_results(spec: StepSpec, x: Operands, of_operands: Operands) -> Results:
@@ -159,7 +198,8 @@ def varying_axes(array: jax.Array) -> frozenset[Any]:
     return jax.typeof(array).manual_axis_type.varying
 
 
-def _automatic(step: Step, spec: StepSpec, x: Operands, batch: int) -> Results:
+def as_compiled(step: Step, spec: StepSpec, x: Operands, batch: int) -> Results:
+    """A ``Runner`` that learns the sharding from the compiler."""
     leaves, tree = jax.tree.flatten(x)
     # Inside a partly manual shard_map, the compiler hands `partition` shardings that have no mesh,
     # so it cannot build a replicated one to fall back on. It can only pass on what it is given.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -79,7 +80,7 @@ class Blocks(NamedTuple):
         bits: Width of a code.
         number: Each block's number, as uint32.
         position: Each value's place in its block, as uint32.
-        index: Each value's place in the flattened leaf, as uint32.
+        index: Each value's place in the flattened leaf, as uint32. Only outputs read it.
         valid: False for padding, if there is any.
         axis: The axes along which one block lies.
     """
@@ -87,7 +88,7 @@ class Blocks(NamedTuple):
     bits: int
     number: jax.Array
     position: jax.Array
-    index: jax.Array
+    index: jax.Array | None
     valid: jax.Array | None = None
     axis: int | tuple[int, ...] = -1
 
@@ -96,31 +97,55 @@ def block_step(
     spec: StepSpec, scalars: Sequence[jax.Array], x: Operands, blocks: Blocks | None
 ) -> Results:
     """Steps a whole leaf with float moments, or some whole ``blocks`` whose codes are int32."""
-    shared, own = split_scalars(scalars)
+    direction, new = step_moments(spec, scalars, gradient(spec, scalars, x), x, blocks)
+    index = None if blocks is None else blocks.index
+    return new._replace(**write_output(spec, scalars, direction, x, index))
+
+
+def gradient(spec: StepSpec, scalars: Sequence[jax.Array], x: Operands) -> jax.Array:
+    """Returns the gradient as the rule sees it."""
+    shared = split_scalars(scalars)[0]
     g = shared.grad_scale * x.grad.astype(jnp.float32)
-    if spec.coupled_decay:
-        assert x.param is not None
-        g += shared.l2 * x.param.astype(jnp.float32)
+    if not spec.coupled_decay:
+        return g
+    assert x.param is not None
+    return g + shared.l2 * x.param.astype(jnp.float32)
 
-    old_grids = [grids.Grid.unpack(meta) for meta in x.metas]
-    if x.metas:
-        old = spec.rule.from_coded(tuple(map(grids.decode, x.moments, old_grids)))
-    else:
-        old = tuple(m.astype(jnp.float32) for m in x.moments)
-    direction, new = spec.rule.step(own, g, old)
-    arrays = spec.output.compute(shared, direction, x, None if blocks is None else blocks.index)
 
+def step_moments(
+    spec: StepSpec, scalars: Sequence[jax.Array], g: jax.Array, x: Operands, blocks: Blocks | None
+) -> tuple[jax.Array, Results]:
+    """Returns the direction and the new state. Only this part of a step needs whole blocks."""
+    shared, own = split_scalars(scalars)
     if x.metas:
         assert blocks is not None
-        results = Results(*_encode(spec.rule, new, old_grids, blocks, x.step_count), **arrays)
+        old_grids = [grids.Grid.unpack(meta) for meta in x.metas]
+        old = spec.rule.from_coded(tuple(map(grids.decode, x.moments, old_grids)))
+        direction, moments = spec.rule.step(own, g, old)
+        new = Results(*_encode(spec.rule, moments, old_grids, blocks, x.step_count))
     else:
-        moments = tuple(m.astype(was.dtype) for m, was in zip(new, x.moments, strict=True))
-        results = Results(moments, (), **arrays)
-    if not spec.skippable:
-        return results
-    param = None if results.param is None else x.param
-    unchanged = Results(x.moments, x.metas, jax.tree.map(jnp.zeros_like, results.update), param)
-    return jax.tree.map(lambda a, b: jnp.where(shared.skip != 0, a, b), unchanged, results)
+        direction, moments = spec.rule.step(own, g, tuple(m.astype(jnp.float32) for m in x.moments))
+        pairs = zip(moments, x.moments, strict=True)
+        new = Results(tuple(m.astype(was.dtype) for m, was in pairs), ())
+    if spec.skippable:
+        keep = functools.partial(jnp.where, shared.skip != 0)
+        new = jax.tree.map(keep, Results(x.moments, x.metas), new)
+    return direction, new
+
+
+def write_output(
+    spec: StepSpec,
+    scalars: Sequence[jax.Array],
+    direction: jax.Array,
+    x: Operands,
+    index: jax.Array | None = None,
+) -> dict[str, jax.Array]:
+    """Returns the output's arrays. A skipped step's update means nothing: its wrapper drops it."""
+    shared = split_scalars(scalars)[0]
+    arrays = spec.output.compute(shared, direction, x, index)
+    if spec.skippable and x.param is not None and "param" in arrays:
+        arrays["param"] = jnp.where(shared.skip != 0, x.param, arrays["param"])
+    return arrays
 
 
 def _encode(

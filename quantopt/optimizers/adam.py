@@ -6,6 +6,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from quantopt._engine import checks
+from quantopt._engine.placement import Shardings
 from quantopt._engine.storage import Codec, Storage
 from quantopt._engine.trees import Mask
 from quantopt.ops.backends.base import BackendName
@@ -30,6 +31,7 @@ def adam(
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
+    shardings: Shardings = None,
 ) -> optax.GradientTransformationExtraArgs:
     r"""Adam: each weight's step is its mean gradient over its root mean square.
 
@@ -63,6 +65,7 @@ def adam(
         codec=codec,
         backend=backend,
         paged=paged,
+        shardings=shardings,
     )
 
 
@@ -85,6 +88,7 @@ def adamw(
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
+    shardings: Shardings = None,
 ) -> optax.GradientTransformationExtraArgs:
     r"""Adam with weight decay.
 
@@ -118,7 +122,9 @@ def adamw(
         bias_correction_mu=bias_correction,
         bias_correction_nu=bias_correction,
     )
-    direction = options.direction(Storage(codec, mu_dtype, paged=paged), backend)
+    direction = options.direction(
+        Storage(codec, mu_dtype, paged=paged, shardings=shardings), backend
+    )
     return with_scaling(direction, rate_and_decay(learning_rate, weight_decay, mask, decay_mode))
 
 
@@ -138,6 +144,7 @@ def scale_by_adam(
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
+    shardings: Shardings = None,
 ) -> optax.GradientTransformationExtraArgs:
     r"""Adam's direction, with no learning rate, for your own chain.
 
@@ -154,4 +161,6 @@ def scale_by_adam(
         2.0
     """
     options = AdamOptions(b1, b2, eps, eps_root, nesterov)
-    return options.direction(Storage(codec, mu_dtype, paged=paged), backend).transformation()
+    return options.direction(
+        Storage(codec, mu_dtype, paged=paged, shardings=shardings), backend
+    ).transformation()

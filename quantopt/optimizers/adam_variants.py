@@ -9,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from quantopt import schedules
 from quantopt._engine import checks
+from quantopt._engine.placement import Shardings
 from quantopt._engine.storage import Codec, Storage
 from quantopt._engine.trees import Mask
 from quantopt.ops.backends.base import BackendName
@@ -38,6 +39,7 @@ def amsgrad(
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
+    shardings: Shardings = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam over the running maximum of the bias-corrected second moment, as in Optax.
 
@@ -64,7 +66,9 @@ def amsgrad(
         bias_correction_mu=bias_correction_mu,
         bias_correction_nu=bias_correction_nu,
     )
-    direction = options.direction(Storage(codec, mu_dtype, paged=paged), backend)
+    direction = options.direction(
+        Storage(codec, mu_dtype, paged=paged, shardings=shardings), backend
+    )
     return with_scaling(direction, rate_and_decay(learning_rate, weight_decay, mask, decay_mode))
 
 
@@ -89,6 +93,7 @@ def radam(
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
+    shardings: Shardings = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Rectified Adam, whose early steps shrink with the variance of its second moment.
 
@@ -116,7 +121,7 @@ def radam(
         threshold=threshold,
         degenerate_to_sgd=degenerate_to_sgd,
     )
-    direction = options.direction(Storage(codec, paged=paged), backend)
+    direction = options.direction(Storage(codec, paged=paged, shardings=shardings), backend)
     return with_scaling(direction, rate_and_decay(learning_rate, weight_decay, mask, decay_mode))
 
 
@@ -144,6 +149,7 @@ def adabelief(
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
+    shardings: Shardings = None,
 ) -> optax.GradientTransformationExtraArgs:
     """AdaBelief: Adam over the variance of the gradient about its first moment.
 
@@ -172,7 +178,7 @@ def adabelief(
         rectify=rectify,
         degenerate_to_sgd=degenerate_to_sgd,
     )
-    direction = options.direction(Storage(codec, paged=paged), backend)
+    direction = options.direction(Storage(codec, paged=paged, shardings=shardings), backend)
     return with_scaling(
         direction, rate_and_decay(learning_rate, weight_decay, weight_decay_mask, decay_mode)
     )
@@ -203,6 +209,7 @@ def openai_adam(
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
+    shardings: Shardings = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The Adam that trained GPT, with its warmup schedules and its option names.
 
@@ -230,7 +237,9 @@ def openai_adam(
         checks.positive(max_grad_norm=max_grad_norm)
         scaling = scaling._replace(max_norm=max_grad_norm)
     options = AdamOptions(b1, b2, e, fold_eps=True, precise=True)
-    return with_scaling(options.direction(Storage(codec, paged=paged), backend), scaling)
+    return with_scaling(
+        options.direction(Storage(codec, paged=paged, shardings=shardings), backend), scaling
+    )
 
 
 def _matrices(params: optax.Params) -> Mask:

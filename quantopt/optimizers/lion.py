@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from quantopt._engine import checks
 from quantopt._engine.optimizer import FusedOptimizer
+from quantopt._engine.placement import Shardings
 from quantopt._engine.storage import Codec, Storage
 from quantopt._engine.trees import Mask
 from quantopt.ops import rules
@@ -43,6 +44,7 @@ def lion(
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
+    shardings: Shardings = None,
 ) -> optax.GradientTransformationExtraArgs:
     r"""Lion: every weight moves by the learning rate, in the direction of a sign.
 
@@ -62,7 +64,9 @@ def lion(
     References:
         Chen et al., 2023, https://arxiv.org/abs/2302.06675.
     """
-    direction = _direction(b1, b2, Storage(codec, mu_dtype, paged=paged), backend)
+    direction = _direction(
+        b1, b2, Storage(codec, mu_dtype, paged=paged, shardings=shardings), backend
+    )
     return with_scaling(direction, rate_and_decay(learning_rate, weight_decay, mask))
 
 
@@ -87,6 +91,7 @@ def scale_by_lion(
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
+    shardings: Shardings = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Lion's direction, with no learning rate, for your own chain.
 
@@ -106,7 +111,9 @@ def scale_by_lion(
         raise ValueError(f"mode must be one of {modes}, got {mode!r}.")
     if checks.known("smooth_beta", smooth_beta) not in (None, 1) and mode != "smooth":
         raise ValueError(f"smooth_beta={smooth_beta} needs mode='smooth', got mode={mode!r}.")
-    direction = _direction(b1, b2, Storage(codec, mu_dtype, paged=paged), backend, mode == "hard")
+    direction = _direction(
+        b1, b2, Storage(codec, mu_dtype, paged=paged, shardings=shardings), backend, mode == "hard"
+    )
     if mode == "hard":
         return direction.transformation()
 

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from quantopt._engine import checks
 from quantopt._engine.optimizer import FusedOptimizer
+from quantopt._engine.placement import Shardings
 from quantopt._engine.storage import FLOAT, Codec, Storage
 from quantopt._engine.trees import Mask
 from quantopt.ops import rules
@@ -51,6 +52,7 @@ def sgd(
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
+    shardings: Shardings = None,
 ) -> optax.GradientTransformationExtraArgs:
     r"""Stochastic gradient descent, with Optax's arguments and PyTorch's further options.
 
@@ -67,7 +69,7 @@ def sgd(
         >>> round(float(optax.apply_updates(params, updates)[0]), 3)
         0.25
     """
-    storage = Storage(codec, accumulator_dtype, "accumulator_dtype", paged)
+    storage = Storage(codec, accumulator_dtype, "accumulator_dtype", paged, shardings)
     scaling = rate_and_decay(
         learning_rate, weight_decay, mask, "decoupled" if weight_decay is None else "coupled"
     )
@@ -106,6 +108,7 @@ def trace(
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
+    shardings: Shardings = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Momentum's direction, with no learning rate, for your own chain.
 
@@ -121,5 +124,5 @@ def trace(
         4.0
     """
     checks.fractions(decay=decay)
-    storage = Storage(codec, accumulator_dtype, "accumulator_dtype", paged)
+    storage = Storage(codec, accumulator_dtype, "accumulator_dtype", paged, shardings)
     return _direction(decay, nesterov, dampening, storage, backend).transformation()

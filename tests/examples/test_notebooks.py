@@ -1,5 +1,6 @@
 """The notebooks run, use the public API alone, and share one install cell."""
 
+import importlib.metadata
 import importlib.util
 import json
 import re
@@ -61,7 +62,7 @@ def test_has_the_install_cell_and_no_outputs(path):
 def install(monkeypatch):
     """Runs the install cell with a stand-in for pip, and returns what pip was asked for."""
 
-    def run_cell(address, spec=None, status=0):
+    def run_cell(address, spec=None, status=0, plugins=()):
         asked = []
 
         def pip(command, **options):
@@ -72,6 +73,8 @@ def install(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(subprocess, "run", pip)
             patch.setattr(importlib.util, "find_spec", lambda name: spec)
+            found = [types.SimpleNamespace(name=name) for name in ("jax", *plugins)]
+            patch.setattr(importlib.metadata, "distributions", lambda: found)
             exec(cell, {})
         return asked
 
@@ -86,6 +89,16 @@ def test_install_skips_when_present(install):
 @pytest.mark.parametrize("address", ["file:///clone", "git+file:///clone"])
 def test_install_takes_the_address(install, address, spec):
     assert install(address, spec) == ["quantopt[notebooks] @ git+file:///clone"]
+
+
+@pytest.mark.parametrize(
+    ("plugin", "extra"),
+    [("jax-cuda12-plugin", "cuda12"), ("jax_cuda13_plugin", "cuda13"), ("libtpu", "tpu")],
+)
+def test_install_upgrades_an_accelerators_plugin_with_jax(install, plugin, extra):
+    (asked,) = install("file:///clone", plugins=[plugin])
+    assert asked.startswith(f"quantopt[notebooks,{extra}] @")
+    assert f'\n{extra} = ["jax[{extra}]' in (ROOT / "pyproject.toml").read_text(encoding="utf-8")
 
 
 def test_install_explains_what_stops_it(install, monkeypatch):

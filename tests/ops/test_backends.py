@@ -72,7 +72,7 @@ def test_forced_instruction_set_reaches_the_kernel(isa):
 
 @pytest.mark.parametrize(
     ("backend", "platform", "custom_call"),
-    [("auto", "cpu", True), ("cpu", "cpu", True), ("xla", "cpu", False), ("auto", "tpu", False)],
+    [("auto", "cpu", True), ("cpu", "cpu", True), ("xla", "cpu", False), ("auto", "rocm", False)],
 )
 def test_backend_decides_the_program(backend, platform, custom_call):
     tx = quantopt.lion8bit(0.1, backend=backend)

@@ -67,7 +67,11 @@ def test_kernels_agree_and_state_heals(rule, shape, block, bits, seed):
     @jax.jit
     def every_kernel(x):
         others = [cpu.step(spec, x, Target("cpu", isa=isa)) for isa in cpu.load().isas]
-        results = [xla.step(spec, x), triton.step(spec, x, Target("cuda", interpret=True)), *others]
+        results = [
+            xla.step(spec, x),
+            triton.step(spec, x, Target("cuda", interpret="triton")),
+            *others,
+        ]
         parts = (zip(r.moments, r.metas, rule.moments.values(), strict=True) for r in results)
         return results, [[decode_array(c, m, layout, k) for c, m, k in part] for part in parts]
 

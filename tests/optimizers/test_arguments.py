@@ -34,6 +34,7 @@ OTHER |= {"threshold": 7, "decay_mode": "coupled", "max_grad_norm": 1, "total_st
 OTHER |= {"optim_bits": 8, "min_8bit_size": 5000, "percentile_clipping": 5, "args": object()}
 OTHER |= {"mode": "smooth", "smooth_beta": 2.0}
 OTHER |= {"loss_scale": 1e9, "is_paged": True, "backend": "xla"}
+OTHER["shardings"] = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "x"), jax.P("x"))
 
 
 def options_of(name):
@@ -92,6 +93,8 @@ def test_every_argument_acts_or_raises(name, monkeypatch):
         if key == "backend":
             program = jax.jit(tx.update).trace(PARAMS, tx.init(PARAMS), PARAMS).lower().as_text()
             assert "quantopt_step" not in program
+        elif key == "shardings":
+            assert "shard_map" in str(jax.make_jaxpr(tx.update)(PARAMS, tx.init(PARAMS), PARAMS))
         elif key in ("paged", "is_paged"):
             assert "pinned_host" in behaviour(tx)[1] and "pinned_host" not in placement
         else:

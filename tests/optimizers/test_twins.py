@@ -217,7 +217,7 @@ def test_8bit_form_passes_on_every_argument(name):
 
     accepted = inspect.signature(short).parameters
     # Placement does not show in a program for the CPU, so `paged` is left out.
-    assert set(accepted) <= {*values, "nesterov", "dampening", "paged"}
+    assert set(accepted) <= {*values, "nesterov", "dampening", "paged", "shardings"}
     for exclusive in [
         {"nesterov": True, "amsgrad": False, "fold_eps": False},
         {"dampening": 0.25, "eps_root": 0.0, "bias_correction": True},

@@ -178,6 +178,6 @@ def test_backend_info_on_cpu(monkeypatch):
 
 
 def test_backend_info_on_a_platform_without_a_kernel():
-    info = quantopt.backend_info(types.SimpleNamespace(platform="tpu", device_kind="tpu v5"))
-    assert (info.platform, info.backend, info.isa) == ("tpu", "xla", None)
-    assert "tpu" in info.reason
+    info = quantopt.backend_info(types.SimpleNamespace(platform="rocm", device_kind="AMD MI300X"))
+    assert (info.platform, info.backend, info.isa) == ("rocm", "xla", None)
+    assert "MI300X" in info.reason

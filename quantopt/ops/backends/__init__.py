@@ -5,12 +5,12 @@ from __future__ import annotations
 import typing
 from typing import NamedTuple
 
-from quantopt.ops.backends import cpu, triton, xla
+from quantopt.ops.backends import cpu, mosaic_gpu, tpu, triton, xla
 from quantopt.ops.backends.base import Backend, BackendName, Target
 from quantopt.ops.operands import Operands
 from quantopt.ops.step import StepSpec
 
-KERNELS: tuple[Backend, ...] = (cpu.BACKEND, triton.BACKEND)
+KERNELS: tuple[Backend, ...] = (cpu.BACKEND, mosaic_gpu.BACKEND, triton.BACKEND, tpu.BACKEND)
 """The fused kernels, best first. Whatever none of them takes goes through XLA."""
 
 _HARDWARE = {"cpu": "a CPU", "cuda": "an NVIDIA GPU", "tpu": "a TPU"}
@@ -55,14 +55,19 @@ def choose(
     if not kernels:
         device = target.kind or target.platform
         return Choice(xla.BACKEND, f"there is no fused kernel for a {device}")
-    if name == "auto" and leaf and not leaf[1].metas and not kernels[0].takes_float_state:
-        return Choice(xla.BACKEND, "XLA fuses float state with the code around it")
+    if name == "auto" and leaf and (reason := kernels[0].declines(leaf[1])):
+        return Choice(xla.BACKEND, reason)
 
     problems = []
-    for kernel in kernels:
-        problem = kernel.device_problem(target)
+    for kernel in sorted(kernels, key=lambda kernel: kernel.unproved(target) is not None):
+        problem = (name == "auto" and kernel.unproved(target)) or kernel.device_problem(target)
         if leaf and not problem:
-            problem = kernel.rule_problem(leaf[0]) or kernel.shard_problem(leaf[1])
+            spec, x = leaf
+            problem = (
+                kernel.rule_problem(spec)
+                or kernel.shard_problem(x)
+                or kernel.refusal(spec, x, target)
+            )
         if not problem:
             return Choice(kernel, kernel.summary)
         problems.append(problem)
@@ -86,10 +91,10 @@ def _only_xla_serves(name: BackendName, spec: StepSpec, x: Operands) -> str | No
 def _candidates(name: BackendName, target: Target) -> list[Backend]:
     named = [kernel for kernel in KERNELS if name in ("auto", kernel.name)]
     native = [kernel for kernel in named if kernel.platform == target.platform]
+    if name == "pallas" and target.interpret:
+        return [kernel for kernel in named if kernel.kernel == target.interpret]
     if native or name == "auto":
         return native
-    if name == "pallas" and target.interpret:
-        return named
     hardware = " or ".join(dict.fromkeys(_HARDWARE[str(kernel.platform)] for kernel in named))
     raise RuntimeError(
         f"backend={name!r} runs only on {hardware}, but this step is being compiled for "

@@ -23,6 +23,13 @@ _OLD_CARDS = {
 }
 
 
+def _interpreted() -> str:
+    value = os.environ.get(INTERPRET_VARIABLE, "")
+    if value in ("", "0"):
+        return ""
+    return value if value in ("mosaic_gpu", "tpu") else "triton"
+
+
 @dataclasses.dataclass(frozen=True)
 class Target:
     """The device that a step is compiled for, and what the environment asks of the kernels.
@@ -32,14 +39,14 @@ class Target:
         kind: The device's name, if it is known.
         capability: A CUDA card's compute capability. An unknown card is taken to be recent.
         isa: The instruction set that the C++ kernel must use, or ``""`` for the best.
-        interpret: Run Pallas kernels in the interpreter.
+        interpret: The Pallas kernel to run in its interpreter, or ``""`` for none.
     """
 
     platform: str
     kind: str = ""
     capability: tuple[int, int] = (9, 0)
     isa: str = ""
-    interpret: bool = False
+    interpret: str = ""
 
     @classmethod
     def of(cls, device: Any) -> Target:
@@ -52,7 +59,7 @@ class Target:
             platform,
             kind,
             isa=os.environ.get(ISA_VARIABLE, ""),
-            interpret=os.environ.get(INTERPRET_VARIABLE, "0") not in ("", "0"),
+            interpret=_interpreted(),
         )
         if stated := re.match(r"(\d+)\.(\d+)", str(getattr(device, "compute_capability", ""))):
             return dataclasses.replace(target, capability=(int(stated[1]), int(stated[2])))
@@ -66,20 +73,31 @@ class Backend:
 
     Attributes:
         name: The value of ``backend=`` that asks for it.
+        kernel: Its own name, since several kernels answer to ``"pallas"``.
         platform: The only platform that it runs on, or ``None`` for any.
         summary: Why ``"auto"`` takes it, to follow the word "because".
         step: Steps one leaf, or one shard of it.
         device_problem: Looks at the device and at what is installed.
         rule_problem: Looks at the rule.
         shard_problem: Looks at the shapes of one shard.
-        takes_float_state: Whether ``"auto"`` gives it leaves with float moments too.
+        unproved: Looks at the device, for why the user must ask for this kernel by name.
+        declines: Looks at one shard, for why XLA serves it as well. ``"auto"`` then takes XLA.
+        refusal: Asks the device's own compiler, which takes time.
     """
 
     name: BackendName
+    kernel: str
     platform: str | None
     summary: str
     step: Callable[[StepSpec, Operands, Target], Results]
     device_problem: Callable[[Target], str | None] = lambda target: None
     rule_problem: Callable[[StepSpec], str | None] = lambda spec: None
     shard_problem: Callable[[Operands], str | None] = lambda x: None
-    takes_float_state: bool = True
+    unproved: Callable[[Target], str | None] = lambda target: None
+    declines: Callable[[Operands], str | None] = lambda x: None
+    refusal: Callable[[StepSpec, Operands, Target], str | None] = lambda spec, x, target: None
+
+
+def float_state(x: Operands) -> str | None:
+    """Declines leaves with float moments."""
+    return None if x.metas else "XLA fuses float state with the code around it"

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from quantopt.ops.backends.base import ISA_VARIABLE, Backend, Target
-from quantopt.ops.operands import Operands, Results, leaf_names, split_scalars
+from quantopt.ops.operands import Operands, Results, leaf_names
 from quantopt.ops.outputs import Direction, Update
-from quantopt.ops.step import StepSpec
+from quantopt.ops.step import StepSpec, write_output
 
 TARGET = "quantopt_step"
 _LIBRARY = "libquantopt_cpu.so"
@@ -100,7 +100,7 @@ def step(spec: StepSpec, x: Operands, target: Target) -> Results:
     values = new.update.astype(jnp.float32)
     if sign:
         values = jnp.where(new.update == _NAN_SIGN, np.float32("nan"), values)
-    return new._replace(**output.compute(split_scalars(list(x.scalars))[0], values, x, None))
+    return new._replace(**write_output(spec, list(x.scalars), values, x))
 
 
 def _call(spec: StepSpec, x: Operands, isa: str) -> Results:
@@ -129,6 +129,7 @@ def _call(spec: StepSpec, x: Operands, isa: str) -> Results:
 
 BACKEND = Backend(
     name="cpu",
+    kernel="cpp",
     platform="cpu",
     summary="the C++ kernel is loaded",
     step=step,

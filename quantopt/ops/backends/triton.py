@@ -1,4 +1,4 @@
-"""A GPU back end: ``block_step`` on a tile of blocks, as a Pallas kernel lowered through Triton.
+"""The GPU back end of older JAX: ``block_step`` on a tile of blocks, lowered through Triton.
 
 Arrays are seen as ``(segments, values)``. A program takes consecutive blocks, one in each row of
 its tile, wherever they lie, so narrow and ragged leaves fill a tile as well as wide ones do.
@@ -7,7 +7,6 @@ its tile, wherever they lie, so narrow and ragged leaves fill a tile as well as 
 from __future__ import annotations
 
 import functools
-import importlib
 from typing import Any
 
 import jax
@@ -15,10 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from quantopt.ops.backends.base import Backend, Target
+from quantopt.ops.backends import probe
+from quantopt.ops.backends.base import Backend, Target, float_state
 from quantopt.ops.codec.kinds import MomentKind
 from quantopt.ops.codec.layout import MAX_BLOCK, Layout, ceil_div
 from quantopt.ops.codec.packing import from_nibbles
+from quantopt.ops.codec.tiles import locate
 from quantopt.ops.operands import Operands, Results
 from quantopt.ops.step import Blocks, StepSpec, block_step
 
@@ -26,28 +27,12 @@ MIN_CAPABILITY = (8, 0)
 
 _TILE_VALUES = 1024  # Four warps, eight values a thread.
 _WARPS = 4
-_FLOAT_BLOCK = 128
-
-
-@functools.cache
-def problem() -> str | None:
-    """Returns why this JAX cannot build the kernel, or ``None`` if it can."""
-    try:
-        triton = importlib.import_module("jax.experimental.pallas.triton")
-        _ = triton.load, triton.store, triton.debug_barrier, triton.CompilerParams
-    except (ImportError, AttributeError) as error:
-        return f"JAX {jax.__version__} has no Triton back end for Pallas ({error})"
-    return None
 
 
 def _device_problem(target: Target) -> str | None:
     if target.capability < MIN_CAPABILITY and not target.interpret:
         return f"Triton needs compute capability 8.0 or more, which the {target.kind} does not have"
-    return problem()
-
-
-def _layout(x: Operands) -> Layout:
-    return x.layout if x.metas else Layout.choose(x.grad.shape or (1,), _FLOAT_BLOCK, 8)
+    return probe.lowering_problem("Triton", step, target)
 
 
 def _shard_problem(x: Operands) -> str | None:
@@ -56,10 +41,9 @@ def _shard_problem(x: Operands) -> str | None:
     Pallas takes 64-bit offsets only for arrays of over 2**32 bytes, and Triton reads the 32-bit
     ones as signed. Between the two, the codes' offsets would turn negative.
     """
-    layout = _layout(x)
+    layout = x.tiling
     wraps = any(2**31 < a.size <= 2**32 // a.dtype.itemsize for a in x.moments)
-    blocks = layout.segments * layout.blocks_per_segment
-    if wraps or max(layout.segment, blocks) >= 2**31 - MAX_BLOCK:
+    if wraps or max(layout.segment, layout.blocks) >= 2**31 - MAX_BLOCK:
         return (
             f"Triton cannot address a shard of shape {x.grad.shape}, unless it is sharded further"
         )
@@ -71,10 +55,10 @@ def step(spec: StepSpec, x: Operands, target: Target) -> Results:
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import triton
 
-    layout = _layout(x)
+    layout = x.tiling
     width = pl.next_power_of_2(layout.block)
     tile = (max(_TILE_VALUES // width, 1), width)
-    blocks = layout.segments * layout.blocks_per_segment
+    blocks = layout.blocks
 
     def view(array: jax.Array) -> jax.Array:
         return array.reshape(layout.segments, -1)
@@ -87,12 +71,12 @@ def step(spec: StepSpec, x: Operands, target: Target) -> Results:
     )
     tree = jax.tree.structure(views)
     results = pl.pallas_call(
-        functools.partial(_kernel, spec, layout, tile, tree, target.interpret),
+        functools.partial(_kernel, spec, layout, tile, tree, bool(target.interpret)),
         out_shape=jax.tree.leaves(spec.result_types(views)),
         grid=(ceil_div(blocks, tile[0]),),
         input_output_aliases=spec.aliases(x),
         compiler_params=triton.CompilerParams(num_warps=_WARPS, num_stages=1),
-        interpret=target.interpret,
+        interpret=bool(target.interpret),
         name=f"quantopt_{spec.rule.name}",
     )(*jax.tree.leaves(views))
     shapes = jax.tree.leaves(spec.result_types(x))
@@ -108,24 +92,9 @@ def _kernel(
     old: Operands = jax.tree.unflatten(tree, refs[: tree.num_leaves])
     new = spec.results(old, refs[tree.num_leaves :])
 
-    rows, per_segment = np.int32(tile[0]), np.int32(layout.blocks_per_segment)
-    number = pl.program_id(0) * rows + lax.broadcasted_iota(jnp.int32, (tile[0], 1), 0)
-    position = lax.broadcasted_iota(jnp.int32, (1, tile[1]), 1)
-    start = lax.rem(number, per_segment) * np.int32(layout.block)
-    segment = lax.div(number, per_segment)
-    exists = number < layout.segments * layout.blocks_per_segment
-    column = start + position
-    if layout.bits == 4:
-        # Each half of a block takes a half of the tile, so a byte's codes lie a fixed way apart.
-        middle = np.int32(tile[1] // 2)
-        upper, pair = lax.div(position, middle), lax.rem(position, middle)
-        half = (jnp.minimum(layout.segment - start, layout.block) + 1) >> 1
-        if layout.segment % tile[1]:
-            position = upper * half + pair
-            column = jnp.where(pair < half, start + position, np.int32(layout.segment))
-    # A block narrower than the tile is a whole segment, so this also masks the tile's padding.
-    valid = exists & (column < layout.segment)
-    values = (jnp.broadcast_to(segment, tile), column)
+    number = pl.program_id(0) * np.int32(tile[0]) + lax.broadcasted_iota(jnp.int32, (tile[0], 1), 0)
+    at = locate(layout, number, lax.broadcasted_iota(jnp.int32, (1, tile[1]), 1), tile[1])
+    exists, valid, values = at.exists, at.valid, (jnp.broadcast_to(at.segment, tile), at.column)
 
     def load(ref: Any, at: Any = values, mask: jax.Array = valid) -> jax.Array:
         return triton.load(ref.at[at], mask=mask, other=jnp.zeros((), ref.dtype))
@@ -134,18 +103,16 @@ def _kernel(
         triton.store(ref.at[at], value.astype(ref.dtype), mask=mask)
 
     def load_moment(ref: Any, kind: MomentKind) -> jax.Array:
-        if layout.bits == 8:
+        if at.shift is None:
             return load(ref).astype(jnp.int32) if old.metas else load(ref)
-        pairs = load(ref, (values[0], (start >> 1) + pair)).astype(jnp.int32)
-        return from_nibbles(pairs >> (upper * 4), kind)
+        return from_nibbles(load(ref, (values[0], at.byte)).astype(jnp.int32) >> at.shift, kind)
 
     def store_moment(ref: Any, moment: jax.Array) -> None:
-        if layout.bits == 8:
+        if at.shift is None:
             return store(ref, moment)
-        pairs = ((moment & 15) << (upper * 4)).reshape(tile[0], 2, -1).sum(1, dtype=jnp.int32)
-        place = lax.broadcasted_iota(jnp.int32, (1, tile[1] // 2), 1)
-        at = (jnp.broadcast_to(segment, pairs.shape), (start >> 1) + place)
-        return store(ref, pairs, at, exists & (place < half))
+        pairs = ((moment & 15) << at.shift).reshape(tile[0], 2, -1).sum(1, dtype=jnp.int32)
+        low = locate(layout, number, lax.broadcasted_iota(jnp.int32, (1, tile[1] // 2), 1), tile[1])
+        return store(ref, pairs, (jnp.broadcast_to(at.segment, pairs.shape), low.byte), low.valid)
 
     x = Operands(
         old.scalars,
@@ -155,10 +122,8 @@ def _kernel(
         tuple(map(load_moment, old.moments, spec.rule.moments.values())),
         tuple(load(ref, number, exists) for ref in old.metas),
     )
-    index = segment.astype(jnp.uint32) * np.uint32(layout.segment) + column.astype(jnp.uint32)
-    blocks = Blocks(
-        layout.bits, number.astype(jnp.uint32), position.astype(jnp.uint32), index, valid
-    )
+    position = at.position.astype(jnp.uint32)
+    blocks = Blocks(layout.bits, number.astype(jnp.uint32), position, at.index(layout), valid)
     scalars = [old.scalars[i] for i in range(old.scalars.shape[0])]
     result = block_step(spec, scalars, x, blocks)
 
@@ -175,10 +140,11 @@ def _kernel(
 
 BACKEND = Backend(
     name="pallas",
+    kernel="triton",
     platform="cuda",
     summary="Triton supports this card",
     step=step,
     device_problem=_device_problem,
     shard_problem=_shard_problem,
-    takes_float_state=False,
+    declines=float_state,
 )

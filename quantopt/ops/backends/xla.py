@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from quantopt.ops.backends.base import Backend
+from quantopt.ops.backends.base import Backend, Target
 from quantopt.ops.codec import packing
 from quantopt.ops.codec.layout import Layout, ceil_div
 from quantopt.ops.operands import Operands, Results
@@ -20,17 +20,21 @@ from quantopt.ops.step import Blocks, StepSpec, block_step
 from quantopt.ops.stochastic import flat_index
 
 CHUNK_VALUES = 1 << 20
-"""The most coded values that are stepped at once, which bounds the temporaries."""
+"""The most coded values that a CPU steps at once, which bounds the temporaries."""
+# On an accelerator each launch costs time. These keep its temporaries below 150 MB: in a loop it
+# takes 8 chunks at once, and a leaf of up to 16 it takes whole, which spares writing them back.
+_CHUNKS_IN_LOOP, _CHUNKS_WHOLE = 8, 16
 
 
-def step(spec: StepSpec, x: Operands) -> Results:
+def step(spec: StepSpec, x: Operands, target: Target | None = None) -> Results:
     """Steps one leaf."""
     if not x.metas:
         return block_step(spec, list(x.scalars), x, None)
     if spec.one_block:
         return _step_one_block(spec, x)
-    if x.grad.size > CHUNK_VALUES // 4:
-        return _step_in_chunks(spec, x)
+    on_cpu = target is None or target.platform == "cpu"
+    if x.grad.size > (CHUNK_VALUES // 4 if on_cpu else _CHUNKS_WHOLE * CHUNK_VALUES):
+        return _step_in_chunks(spec, x, on_cpu)
     return _step_blocks(spec, x, x.layout, x.layout, (np.uint32(0), np.uint32(0)))
 
 
@@ -45,12 +49,12 @@ def _step_one_block(spec: StepSpec, x: Operands) -> Results:
     return new._replace(moments=tuple(stored))
 
 
-def _step_in_chunks(spec: StepSpec, x: Operands) -> Results:
+def _step_in_chunks(spec: StepSpec, x: Operands, on_cpu: bool) -> Results:
     """Loops over a large leaf in place. Stepped whole, it takes several float32 copies."""
     layout = x.layout
     block = layout.block
     # XLA unrolls a loop of one turn, and then holds the temporaries of many leaves at once.
-    limit = min(CHUNK_VALUES, x.grad.size // 2)
+    limit = min(CHUNK_VALUES * (1 if on_cpu else _CHUNKS_IN_LOOP), x.grad.size // 2)
     flat = x._replace(scalars=None, step_count=None)  # type: ignore[arg-type]
     flat = jax.tree.map(lambda array: array.reshape(layout.segments, -1), flat)
     arrays = spec.output.arrays(x)
@@ -78,7 +82,12 @@ def _step_in_chunks(spec: StepSpec, x: Operands) -> Results:
             metas=take(held.metas, 2),
         )
         window = _Window((rows, values), 1, blocks, layout.bits, block)
-        new = _unfused(lambda part: _step_blocks(spec, part, window, layout, (row, column)), part)
+        step = functools.partial(
+            _step_blocks, spec, layout=window, leaf=layout, corner=(row, column)
+        )
+        # If the reads of the old arrays were fused into the writes, XLA would copy those arrays
+        # whole for every chunk. So the chunk is finished first.
+        new = _in_a_branch(step, part) if on_cpu else lax.optimization_barrier(step(part))
         return Results(
             put(held.moments, new.moments, 1),
             put(held.metas, new.metas, 2),
@@ -99,21 +108,11 @@ def _step_in_chunks(spec: StepSpec, x: Operands) -> Results:
     return jax.tree.map(lambda array, old: array.reshape(old.shape), new, like)
 
 
-def _unfused(step: Callable[[Operands], Results], x: Operands) -> Results:
-    """Finishes ``step`` before its results are written back.
-
-    If the reads of the old arrays were fused into the writes, XLA would copy those arrays whole
-    for every chunk. JAX 0.10 drops barriers too early on a CPU, so a branch stands in there.
-    """
+def _in_a_branch(step: Callable[[Operands], Results], x: Operands) -> Results:
+    """Stands in for a barrier, which JAX 0.10 drops too early on a CPU."""
+    always = x.step_count != np.uint32(0xFFFFFFFF)  # The count stops at 2**31 - 1.
     step = jax.jit(step)
-
-    def in_a_branch(x: Operands) -> Results:
-        always = x.step_count != np.uint32(0xFFFFFFFF)  # The count stops at 2**31 - 1.
-        return lax.cond(always, step, lambda x: jax.tree.map(jnp.zeros_like, step(x)), x)
-
-    return lax.platform_dependent(
-        x, cpu=in_a_branch, default=lambda x: lax.optimization_barrier(step(x))
-    )
+    return lax.cond(always, step, lambda x: jax.tree.map(jnp.zeros_like, step(x)), x)
 
 
 def _sweep(
@@ -177,7 +176,8 @@ def _step_blocks(
 
 BACKEND = Backend(
     name="xla",
+    kernel="xla",
     platform=None,
     summary="it runs everywhere",
-    step=lambda spec, x, target: step(spec, x),
+    step=step,
 )

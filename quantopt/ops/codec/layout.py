@@ -2,7 +2,7 @@
 
 A *row* is the leaf's last axis, or its fewest trailing axes that make 64 values. A row is cut
 into equal *segments*, and each segment into blocks, of which the last may be short. The number of
-segments is the greatest shared divisor of the row's leading axis and its number of blocks. So the
+segments is the greatest common divisor of the row's leading axis and its number of blocks. So the
 shapes of the stored arrays alone give the layout, and any sharding that divides the
 metadata evenly leaves every block whole, with the same layout on a shard as on the leaf.
 """
@@ -92,6 +92,11 @@ class Layout:
     def blocks_per_segment(self) -> int:
         """Blocks in a segment, the short one included."""
         return self.blocks_per_row // self.segments_per_row
+
+    @property
+    def blocks(self) -> int:
+        """Blocks in the whole array."""
+        return self.segments * self.blocks_per_segment
 
     @property
     def block(self) -> int:

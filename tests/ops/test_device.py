@@ -1,7 +1,8 @@
-"""What only a card can show. ``tools/gpu_check.py`` runs these, and fails if there is none."""
+"""What only a GPU or TPU can show. ``tools/device_check.py`` fails if there is none."""
 
 import functools
 import os
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +13,14 @@ from kernel_cases import RULES, assert_agrees_with_xla, steps_of
 import quantopt
 from quantopt.ops import call
 
-if jax.default_backend() != "gpu":
-    if os.environ.get("QUANTOPT_REQUIRE_GPU"):
-        pytest.fail(f"JAX sees no GPU, only {jax.devices()[0]}.", pytrace=False)
-    pytestmark = pytest.mark.skip(reason="needs a GPU")
+if jax.default_backend() == "cpu":
+    if os.environ.get("QUANTOPT_REQUIRE_DEVICE"):
+        pytest.fail(f"JAX sees no accelerator, only {jax.devices()[0]}.", pytrace=False)
+    pytestmark = pytest.mark.skip(reason="needs a GPU or a TPU")
 
 
 @pytest.fixture
-def triton():
+def kernel():
     info = quantopt.backend_info()
     if info.backend != "pallas":
         pytest.skip(info.reason)
@@ -27,7 +28,7 @@ def triton():
 
 def train(tx, path, device=None, steps=5):
     """Donated steps on leaves with enough tiles to fill a card many times over."""
-    shapes = [(2048, 4096), (4099, 768), (1025, 203), (64,)]
+    shapes = [(2048, 4096), (256, 128256), (4099, 768), (1025, 203), (64,)]
     params = jax.device_put([normal(shape, 1) for shape in shapes], device)
     state = tx.init(params)
     jitted = jax.jit(lambda p, s, g: step(tx, path, g, s, p), donate_argnums=(0, 1))
@@ -43,7 +44,7 @@ def assert_trained_alike(actual, expected):
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
-def test_kernel_agrees_with_xla(rule, triton):
+def test_kernel_agrees_with_xla(rule, kernel):
     assert_agrees_with_xla(functools.partial(call.step_leaf, backend="pallas"), *steps_of(rule))
 
 
@@ -70,9 +71,9 @@ def test_paged_equals_resident(path):
     assert_close(params, train(quantopt.adamw8bit(1e-2), path)[0], 1e-6)
 
 
-def test_auto_steps_in_place_with_the_kernel(triton):
+def test_auto_steps_in_place_with_the_kernel(kernel):
     tx, param = quantopt.adamw8bit(1e-2), jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
     jitted = jax.jit(functools.partial(quantopt.apply_gradients, tx), donate_argnums=(1, 2))
     compiled = jitted.lower(param, jax.eval_shape(tx.init, param), param).compile()
-    assert "triton" in compiled.as_text()
+    assert re.search("triton|mosaic_gpu|tpu_custom_call", compiled.as_text())
     assert compiled.memory_analysis().temp_size_in_bytes < 2**20

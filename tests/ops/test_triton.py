@@ -1,4 +1,4 @@
-"""The GPU back end without a GPU: interpreted, lowered, and chosen where it should be."""
+"""The Triton back end without a GPU: interpreted, lowered, and chosen where it should be."""
 
 import contextlib
 import functools
@@ -12,6 +12,7 @@ import pytest
 from cases import assert_close, in_new_process, make_params, noise_like, scan
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 from kernel_cases import (
+    QUICK,
     RULES,
     assert_agree,
     assert_agrees_with_xla,
@@ -22,17 +23,23 @@ from kernel_cases import (
 
 import quantopt
 from quantopt.ops import rules
-from quantopt.ops.backends import triton, xla
+from quantopt.ops.backends import mosaic_gpu, triton, xla
 from quantopt.ops.backends.base import INTERPRET_VARIABLE, Target
 from quantopt.ops.outputs import Direction, Parameter
 from quantopt.ops.step import StepSpec
 
 TRITON = re.compile(r"custom_call @\S*triton.*")
 H100, T4 = "NVIDIA H100 80GB HBM3", "Tesla T4"
-QUICK = {"xla_backend_optimization_level": 0}
 
 each_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
-pytestmark = pytest.mark.skipif(triton.problem() is not None, reason="this JAX has no Triton")
+_PROBLEM = triton.BACKEND.device_problem(Target("cuda"))
+pytestmark = pytest.mark.skipif(_PROBLEM is not None, reason=str(_PROBLEM))
+
+
+@pytest.fixture(autouse=True)
+def _only_triton(monkeypatch):
+    """Plays the JAX versions on which Mosaic GPU is not proved."""
+    monkeypatch.setattr(mosaic_gpu, "PROVED", (99,))
 
 
 def card(kind):
@@ -56,6 +63,7 @@ def triton_modules(monkeypatch):
     """Collects the text of each Triton module that is lowered."""
     from jax._src.pallas.triton import lowering
 
+    quantopt.backend_info(card(H100))  # The first question lowers a probe.
     texts, original = [], lowering.lower_jaxpr_to_triton_module
 
     def record(*args, **kwargs):
@@ -74,7 +82,7 @@ def test_interpreted_kernel_agrees_with_xla(rule, half):
     specs, inputs = steps_of(rule)
     turn = RULES.index(rule) + half
     chosen = [i for i in range(len(specs)) if i % 2 == (i // 2 + turn) % 2]
-    kernel = functools.partial(triton.step, target=Target("cuda", interpret=True))
+    kernel = functools.partial(triton.step, target=Target("cuda", interpret="triton"))
     assert_agrees_with_xla(kernel, [specs[i] for i in chosen], [inputs[i] for i in chosen], QUICK)
 
 
@@ -103,7 +111,7 @@ def test_auto_takes_triton_on_an_h100_in_place_and_in_silence():
     assert quantopt.backend_info(card(H100)).backend == "pallas"
 
 
-@pytest.mark.parametrize("platform", ["tpu", "rocm"])
+@pytest.mark.parametrize("platform", ["rocm"])
 def test_auto_exports_no_kernel_for_other_platforms(platform):
     tx, param = quantopt.adamw8bit(1e-3), jax.ShapeDtypeStruct((64, 256), jnp.float32)
     exported = jax.export.export(jax.jit(tx.update), platforms=[platform])
@@ -120,7 +128,8 @@ def test_a_t4_takes_xla_and_says_why():
 
 
 @pytest.mark.parametrize(
-    ("backend", "platform"), [("pallas", "cpu"), ("pallas", "tpu"), ("cpu", "cuda"), ("cpu", "tpu")]
+    ("backend", "platform"),
+    [("pallas", "cpu"), ("pallas", "rocm"), ("cpu", "cuda"), ("cpu", "tpu")],
 )
 def test_a_backend_on_the_wrong_platform_is_explained(backend, platform, monkeypatch):
     monkeypatch.delenv(INTERPRET_VARIABLE, raising=False)
@@ -143,7 +152,7 @@ for backend in "auto", "pallas":
         print(error)
 """
     trained, refused = in_new_process(script).splitlines()
-    assert trained == "0.5" and "no Triton back end" in refused
+    assert trained == "0.5" and "does not lower Triton" in refused
 
 
 def test_state_continues_on_another_backend(monkeypatch):
@@ -216,4 +225,4 @@ def test_another_platforms_step_is_traced_only_for_an_export(wrap, monkeypatch):
     staged = jax.jit(wrapped[wrap]).trace(param)
     assert "quantopt_step" in staged.lower().as_text()
     assert not traced
-    assert "quantopt_step" not in staged.lower(lowering_platforms=("tpu",)).as_text() and traced
+    assert "quantopt_step" not in staged.lower(lowering_platforms=("rocm",)).as_text() and traced

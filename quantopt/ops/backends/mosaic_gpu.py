@@ -1,0 +1,216 @@
+"""The GPU back end: ``block_step`` on a tile of blocks, as a Pallas Mosaic GPU kernel.
+
+A warpgroup takes consecutive blocks, one in each row of its tile, wherever they lie. Values go
+straight from global memory to registers, and no thread touches another's.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from quantopt.ops.backends import probe
+from quantopt.ops.backends.base import Backend, Target, float_state
+from quantopt.ops.codec.layout import MAX_BLOCK, Layout, ceil_div
+from quantopt.ops.codec.packing import from_nibbles
+from quantopt.ops.codec.tiles import locate
+from quantopt.ops.operands import Operands, Results
+from quantopt.ops.step import Blocks, StepSpec, block_step
+
+PROVED = (0, 12, 1)
+"""The JAX whose PTX for this kernel is checked. Mosaic's API changes with every minor version."""
+
+_THREADS = 128
+
+
+def _device_problem(target: Target) -> str | None:
+    if jax.__version_info__ < PROVED:
+        return f"the Mosaic GPU kernel needs JAX {'.'.join(map(str, PROVED))} or later"
+    return probe.lowering_problem("Mosaic GPU", step, target)
+
+
+def _unproved(target: Target) -> str | None:
+    if jax.__version_info__ < PROVED:
+        return _device_problem(target)
+    if jax.__version_info__[:2] > PROVED[:2]:
+        return f"Mosaic GPU is untested on JAX {jax.__version__} (backend='pallas' tries it)"
+    if target.capability < (8, 0):
+        return f"JAX does not promise Mosaic GPU on the {target.kind} (backend='pallas' tries it)"
+    return None
+
+
+def _shard_problem(x: Operands) -> str | None:
+    """Blocks are numbered in int32, and so are the values of a tile, from its first segment on."""
+    if max(x.tiling.blocks, 2 * x.tiling.segment) >= 2**31 - _THREADS * MAX_BLOCK:
+        return f"Mosaic GPU cannot address a shard of shape {x.grad.shape}"
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """A tile of ``width`` cells in each row, which ``lanes`` threads hold ``vector`` at a time."""
+
+    lanes: int
+    vector: int
+    width: int
+
+    @classmethod
+    def of(cls, layout: Layout) -> Tile:
+        """Pads least, and then gives a thread as near 8 values as it can."""
+        parts = 8 // layout.bits
+        vector = 1 if layout.segment % parts else math.gcd(4, layout.segment // parts)
+
+        def with_lanes(lanes: int) -> Tile:
+            unit = parts * lanes * vector
+            return cls(lanes, vector, ceil_div(layout.block, unit) * unit)
+
+        tiles = [with_lanes(lanes) for lanes in (4, 8, 16, 32)]
+        # A thread's fixed work costs about three values' worth. Past 16 values its registers spill.
+        light = [tile for tile in tiles if tile.width <= 16 * tile.lanes] or tiles[-1:]
+        return min(light, key=lambda tile: tile.width + 3 * tile.lanes)
+
+    @property
+    def rows(self) -> int:
+        """Blocks in a tile."""
+        return _THREADS // self.lanes
+
+
+def step(spec: StepSpec, x: Operands, target: Target) -> Results:
+    """Steps one leaf. Under ``vmap`` the examples take turns."""
+    return jax.custom_batching.sequential_vmap(functools.partial(_step, spec, target))(x)
+
+
+def _step(spec: StepSpec, target: Target, x: Operands) -> Results:
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    layout, written, types = x.tiling, spec.output.arrays(x), spec.result_types(x)
+    refs = jax.tree.map(lambda array: jax.new_ref(array.reshape(-1)), x)
+    outputs = {
+        name: getattr(refs, each.overwrites)
+        if each.overwrites
+        else jax.new_ref(lax.empty((x.grad.size,), each.dtype))
+        for name, each in written.items()
+    }
+    results = Results(refs.moments, refs.metas, **outputs)
+    tile = Tile.of(layout)
+    plgpu.kernel(
+        lambda: _kernel(spec, layout, tile, refs, results, bool(target.interpret)),
+        grid=(ceil_div(layout.blocks, tile.rows),),
+        grid_names=("tile",),
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            unsafe_no_auto_barriers=True,  # There is no shared memory.
+            approx_math=True,
+        ),
+        interpret=plgpu.InterpretGPUParams() if target.interpret else None,
+        kernel_name=f"quantopt_{spec.rule.name}",
+    )()
+    return jax.tree.map(lambda ref, like: jax.freeze(ref).reshape(like.shape), results, types)
+
+
+def _kernel(
+    spec: StepSpec, layout: Layout, tile: Tile, old: Operands, new: Results, interpret: bool
+) -> None:
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from quantopt.ops.backends import mosaic_memory
+    from quantopt.ops.backends.mosaic_layouts import TileLayout
+
+    held = TileLayout(tile.lanes, tile.vector)
+    memory: Any = _Interpreted if interpret else mosaic_memory
+    first_block = lax.axis_index("tile") * np.int32(tile.rows)
+    first = lax.div(first_block, np.int32(layout.blocks_per_segment))
+    number = first_block + plgpu.broadcasted_iota(jnp.int32, (tile.rows,), 0, layout=held.rows)
+    cell = plgpu.broadcasted_iota(jnp.int32, (tile.rows, tile.width), 1, layout=held.cells)
+
+    def offsets(number: jax.Array, cell: jax.Array, first: jax.Array) -> list[jax.Array]:
+        at = locate(layout, number, cell, tile.width)
+        segment, masked = at.segment - first, np.int32(-1)
+        return [
+            jnp.where(at.valid, segment * layout.segment + at.column, masked),
+            jnp.where(at.valid, segment * layout.segment_bytes + at.byte, masked),
+            jnp.where(at.exists, number, masked),
+        ]
+
+    def maths(scalars: list[jax.Array], x: Operands, number: jax.Array, cell: jax.Array) -> Results:
+        at = locate(layout, number, cell, tile.width)
+        padded = layout.block != tile.width or layout.segment % tile.width
+        blocks = Blocks(
+            bits=layout.bits,
+            number=number.astype(jnp.uint32),
+            position=at.position.astype(jnp.uint32),
+            index=at.index(layout),
+            valid=at.valid if padded else None,
+        )
+        moments = tuple(m.astype(jnp.int32) for m in x.moments) if x.metas else x.moments
+        if at.shift is not None:
+            kinds = spec.rule.moments.values()
+            moments = tuple(map(from_nibbles, (m >> at.shift for m in moments), kinds))
+        result = block_step(spec, scalars, x._replace(moments=moments), blocks)
+        if at.shift is None:
+            return result
+        return result._replace(moments=tuple((m & 15) << at.shift for m in result.moments))
+
+    at_value, at_byte, at_word = held.call(offsets, number, cell, first)
+    values = first, layout.segment, at_value, held.cells
+    codes = first, layout.segment_bytes, at_byte, held.cells
+    words = first, 0, at_word, held.rows
+    scalars = [old.scalars[i] for i in range(len(old.scalars))]
+    x = Operands(
+        scalars=None,  # type: ignore[arg-type]
+        step_count=old.step_count[0],
+        grad=memory.load(old.grad, *values),
+        param=None if old.param is None else memory.load(old.param, *values),
+        moments=tuple(memory.load(ref, *codes) for ref in old.moments),
+        metas=tuple(memory.load(ref, *words) for ref in old.metas),
+    )
+    result = held.call(maths, scalars, x, number, cell)
+    for name in spec.output.arrays(old):
+        memory.store(getattr(new, name), *values, getattr(result, name))
+    for ref, moment in zip(new.moments, result.moments, strict=True):
+        memory.store(ref, *codes, moment.astype(ref.dtype), fold=layout.bits == 4)
+    for ref, meta in zip(new.metas, result.metas, strict=True):
+        memory.store(ref, *words, meta)
+
+
+class _Interpreted:
+    """Stands in for ``mosaic_memory`` in Pallas' interpreter, which cannot run inline PTX."""
+
+    @staticmethod
+    def load(ref: Any, first: jax.Array, stride: int, offsets: jax.Array, layout: Any) -> jax.Array:
+        return jnp.where(offsets < 0, 0, ref[...][first * stride + offsets])
+
+    @staticmethod
+    def store(
+        ref: Any,
+        first: jax.Array,
+        stride: int,
+        offsets: jax.Array,
+        layout: Any,
+        values: jax.Array,
+        fold: bool = False,
+    ) -> None:
+        if fold:
+            offsets, values = jnp.split(offsets, 2, 1)[0], jnp.bitwise_or(*jnp.split(values, 2, 1))
+        places = jnp.where(offsets < 0, ref.size, first * stride + offsets)
+        ref[...] = ref[...].at[places].set(values, mode="drop")
+
+
+BACKEND = Backend(
+    name="pallas",
+    kernel="mosaic_gpu",
+    platform="cuda",
+    summary="Mosaic GPU supports this card",
+    step=step,
+    device_problem=_device_problem,
+    shard_problem=_shard_problem,
+    unproved=_unproved,
+    declines=float_state,
+)

@@ -1,0 +1,88 @@
+"""Runs maths that was written for ``(rows, 1)`` columns in Mosaic GPU, which has no such layout.
+
+It holds a value for each row as ``(rows,)``, and must be told the layout of every broadcast. So
+the function is traced as it is, and its jaxpr is replayed with those two changes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend import core
+
+
+@dataclasses.dataclass(frozen=True)
+class TileLayout:
+    """How a warpgroup's 128 threads hold a tile. Each holds cells of one row only.
+
+    Attributes:
+        lanes: The threads that share a row.
+        vector: The adjacent cells in a register.
+    """
+
+    lanes: int
+    vector: int
+
+    @property
+    def cells(self) -> Any:
+        """The layout of a value for each cell."""
+        rows, columns = 128 // self.lanes, self.lanes * self.vector
+        if self.lanes == 32:  # Mosaic refuses an axis of length one among the lanes.
+            tiling = plgpu.Tiling(((rows, columns), (self.vector,)))
+            return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+        tiling = plgpu.Tiling(((rows, columns), (rows // 4, columns), (self.vector,)))
+        return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+
+    @property
+    def rows(self) -> Any:
+        """The layout of a value for each row."""
+        return self.cells.reduce(1)
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls ``function``, which sees each ``(rows,)`` argument as a column."""
+
+        def as_column(x: jax.Array) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((*x.shape, 1) if x.ndim == 1 else x.shape, x.dtype)
+
+        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*jax.tree.map(as_column, args))
+        results = self._replay(jaxpr, jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    def _replay(self, closed: core.ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+        jaxpr = closed.jaxpr
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
+
+        for eqn in jaxpr.eqns:
+            inner = eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr")
+            operands = read(eqn.invars)
+            results = self._replay(inner, operands) if inner else [self._apply(eqn, operands)]
+            values.update(zip(eqn.outvars, results, strict=True))
+        return read(jaxpr.outvars)
+
+    def _apply(self, eqn: core.JaxprEqn, operands: list[Any]) -> jax.Array:
+        name, result = eqn.primitive.name, eqn.outvars[0].aval
+        if not name.startswith("reduce_"):
+            operands = [self._broadcast(x, result.shape) for x in operands]  # type: ignore[attr-defined]
+        if name in ("broadcast_in_dim", "stop_gradient"):
+            return operands[0]
+        if name in ("min", "max") and result.dtype == jnp.float32:  # type: ignore[attr-defined]
+            # Mosaic's own carry NaN, by an instruction that a T4 lacks. Ours never meet one.
+            a, b = operands
+            return lax.select(a < b if name == "min" else a > b, a, b)
+        return eqn.primitive.bind(*operands, **eqn.params)
+
+    def _broadcast(self, x: Any, shape: tuple[int, ...]) -> Any:
+        shape = shape[:1] if shape[1:] == (1,) else shape
+        if jnp.shape(x) == shape:
+            return x
+        x = lax.broadcast_in_dim(x, shape, (0,) if jnp.ndim(x) else ())
+        return plgpu.layout_cast(x, self.cells if len(shape) == 2 else self.rows)

@@ -1,0 +1,116 @@
+"""Compiles one leaf's step for a card, then runs its PTX on the CPU or counts its instructions.
+
+Import this before JAX: Mosaic GPU reads from the environment where to put its PTX.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+_DUMP = tempfile.TemporaryDirectory()
+os.environ |= {"MOSAIC_GPU_DUMP_TO": _DUMP.name, "MOSAIC_GPU_DUMP_PTX": "1"}
+
+import jax  # noqa: E402
+import numpy as np  # noqa: E402
+import ptx  # noqa: E402
+from targets import Card, aimed_at, place  # noqa: E402
+
+from quantopt.ops import backends  # noqa: E402
+from quantopt.ops.backends import mosaic_gpu  # noqa: E402
+from quantopt.ops.backends.base import Backend, Target  # noqa: E402
+from quantopt.ops.codec.layout import ceil_div  # noqa: E402
+from quantopt.ops.operands import Operands, Results  # noqa: E402
+from quantopt.ops.step import StepSpec  # noqa: E402
+
+_THREADS = 128
+
+
+def target_of(card: Card) -> Target:
+    """Describes a card to the back ends."""
+    return Target("cuda", card.kind, card.capability)
+
+
+def kernels_for(card: Card) -> list[Backend]:
+    """Returns the kernels that this JAX lowers for a card, best first."""
+    cuda = (kernel for kernel in backends.KERNELS if kernel.platform == "cuda")
+    return [kernel for kernel in cuda if not kernel.device_problem(target_of(card))]
+
+
+class Compiled(NamedTuple):
+    """A kernel for one step, with the program around it."""
+
+    spec: StepSpec
+    x: Operands
+    hlo: str
+    ptx: str
+
+    @classmethod
+    def of(cls, kernel: Backend, card: Card, spec: StepSpec, x: Operands) -> Compiled:
+        """Compiles a step."""
+        for old in Path(_DUMP.name).iterdir():
+            old.unlink()
+
+        def in_place(x: Operands) -> tuple[Operands, list[jax.Array]]:
+            """Returns each operand where it came in, so that XLA makes no copy."""
+            new, fresh = kernel.step(spec, x, target_of(card)), []
+            for name, written in spec.output.arrays(x).items():
+                if written.overwrites:
+                    x = x._replace(**{written.overwrites: getattr(new, name)})
+                else:
+                    fresh.append(getattr(new, name))
+            return x._replace(moments=new.moments, metas=new.metas), fresh
+
+        step = jax.jit(in_place, donate_argnums=0)
+        with aimed_at(card):
+            options = {"xla_dump_to": _DUMP.name, "xla_dump_emitter_re": "ptx"}
+            hlo = step.lower(place(card, x)).compile(options).as_text() or ""
+        texts = (path.read_text() for path in Path(_DUMP.name).glob("*.ptx"))
+        (text,) = {text for text in texts if ".entry quantopt_" in text}
+        return cls(spec, x, hlo, text)
+
+    @property
+    def blocks(self) -> int:
+        """The thread blocks of a launch."""
+        if stated := re.search(r"grid_x = (\d+)", self.hlo):
+            return int(stated[1])
+        return ceil_div(self.x.tiling.blocks, mosaic_gpu.Tile.of(self.x.tiling).rows)
+
+    def run(self) -> Results:
+        """Runs the PTX on the CPU."""
+        arrays = [np.asarray(array) for array in jax.tree.leaves(self.x)]
+        arrays[0] = np.pad(arrays[0], (0, -len(arrays[0]) % 4))  # They are read four at a time.
+        types = self.spec.result_types(self.x)
+        places = {result: operand for operand, result in self.spec.aliases(self.x).items()}
+        for i, result in enumerate(jax.tree.leaves(types)):
+            if i not in places:
+                places[i] = len(arrays)
+                arrays.append(np.zeros(result.shape, result.dtype))
+        results = [places[i] for i in sorted(places)]
+        if (
+            "mosaic_gpu" in self.hlo
+        ):  # It takes each buffer that it uses, in the order of first use.
+            parameters = list(range(len(arrays)))
+            if self.ptx.count(".param .u64") < len(arrays):
+                parameters.remove(Operands._fields.index("step_count"))
+        else:  # Triton takes the operands, the results, and two that it ignores.
+            parameters = [*range(len(jax.tree.leaves(self.x))), *results, 0, 0]
+        arrays = ptx.run(self.ptx, arrays, parameters, self.blocks, _THREADS)
+        return self.spec.results(self.x, [arrays[i] for i in results])
+
+    def machine_code(self) -> tuple[float, int]:
+        """Returns the instructions for each value, and the bytes that each thread spills."""
+        source, binary = Path(_DUMP.name, "kernel.s"), Path(_DUMP.name, "kernel.cubin")
+        source.write_text(self.ptx)
+        arch = re.findall(r"\.target (sm_\w+)", self.ptx)[0]
+        command = ["ptxas", "-v", "-arch", arch, source, "-o", binary]
+        log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+        listing = subprocess.check_output(["cuobjdump", "-sass", binary], text=True)
+        body = listing[: listing.rindex("EXIT")]
+        count = len(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?!NOP)[@A-Z]", body))
+        spills = int(re.findall(r"(\d+) bytes spill stores", log)[0])
+        return count * _THREADS * self.blocks / self.x.grad.size, spills
