@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import dataclasses
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import chardet
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -24,14 +24,6 @@ _HOLD_OUT_EVERY = 10
 _MIN_BYTES = _HOLD_OUT_EVERY * _RUN
 _MAX_HELD_OUT_WINDOWS = 1024
 _PASSAGE = 30  # A shorter line that recurs is a heading or an idiom, not a copied passage.
-# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 class TextError(ValueError):
@@ -45,36 +37,16 @@ def default_text() -> str:
     return "\n".join(topics[name] for name in sorted(topics))
 
 
-def _decode(raw: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if raw.startswith(mark):
-            return raw.decode(encoding)
-    # Without a mark, UTF-16 shows in its spaces and line ends: zero bytes, nearly all on one side.
-    even, odd = raw[0::2].count(0), raw[1::2].count(0)
-    if max(even, odd) > max(10 * min(even, odd), len(raw) // 50):
-        return raw.decode("utf-16-le" if odd > even else "utf-16-be")
-    try:
-        return raw.decode("utf-8")
-    except UnicodeDecodeError:
-        pass
-    try:
-        return raw.decode("cp1252")
-    except UnicodeDecodeError:
-        return raw.decode("latin-1")
-
-
 def read_text(path: Path) -> str:
-    """Reads UTF-8, UTF-16, UTF-32, Windows-1252 or Latin-1 text, with any line endings."""
-    not_text = f"{path} is not plain text. Unpack or export it, and save it as UTF-8."
+    """Reads text in any common encoding, with any line endings. A cut last character is dropped."""
     try:
-        text = _decode(path.read_bytes())
+        raw = path.read_bytes()
     except OSError as error:
         raise TextError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise TextError(not_text) from error
-    if len(re.findall(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]", text)) > len(text) / 100:
-        raise TextError(not_text)
-    return re.sub(r"\r*\n|\r", "\n", text)
+    encoding = chardet.detect(raw, max_bytes=max(len(raw), 1))["encoding"]
+    if encoding is None:
+        raise TextError(f"{path} is not plain text. Unpack or export it, and save it as UTF-8.")
+    return re.sub(r"\r*\n|\r", "\n", raw.decode(encoding, "replace").rstrip("\ufffd"))
 
 
 def without_repeats(text: str) -> str:

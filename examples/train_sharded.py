@@ -63,12 +63,12 @@ def start(
         params = jax.jit(make, out_shardings=shardings)()  # No device ever holds them all.
         return {"params": params, "state": jax.jit(tx.init)(params)}, 0
 
-    # Compiling init tells how the state is split on this mesh, and allocates nothing.
     params = abstract(shapes, shardings)
-    placed = jax.jit(tx.init).lower(params).compile().output_shardings
-    target = {"params": params, "state": abstract(jax.eval_shape(tx.init, params), placed)}
+    state = abstract(jax.eval_shape(tx.init, params), quantopt.state_shardings(tx, params))
     say(f"Resuming at step {done}.")
-    return saver.restore(done, args=ocp.args.StandardRestore(target)), done
+    held = saver.restore(done, args=ocp.args.StandardRestore({"params": params, "state": state}))
+    quantopt.check_state(held["state"], tx, params)
+    return held, done
 
 
 def say(message: str) -> None:

@@ -24,6 +24,7 @@ from quantopt.training.chain import chain
 from quantopt.training.explain import explain
 from quantopt.training.finite import apply_if_finite
 from quantopt.training.in_place import apply_gradients, in_place
+from quantopt.training.state_tools import check_state, decode_state, map_moments, state_shardings
 
 __version__ = "0.1.0"
 
@@ -42,15 +43,18 @@ __all__ = [
     "apply_if_finite",
     "backend_info",
     "chain",
+    "check_state",
     "clip_by_global_norm",
     "clip_by_percentile",
     "convert_state",
+    "decode_state",
     "dequantize",
     "explain",
     "from_config",
     "in_place",
     "lion",
     "lion8bit",
+    "map_moments",
     "memory_report",
     "openai_adam",
     "openai_adam8bit",
@@ -63,5 +67,6 @@ __all__ = [
     "schedules",
     "sgd",
     "sgd8bit",
+    "state_shardings",
     "trace",
 ]

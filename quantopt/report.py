@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 
 import jax
 import optax
+from jax.tree_util import KeyPath
 
-from quantopt._engine.trees import Flat, short_name
+from quantopt._engine.moments import map_our_states, our_states
+from quantopt._engine.trees import Flat, leaf_name, short_name
 from quantopt.ops import backends, rules
 from quantopt.ops.backends import cpu
 from quantopt.ops.backends.base import ISA_VARIABLE, Target
 
 _SHOWN_LEAVES = 20
+_LARGE = 4096
 
 
 def format_table(rows: Sequence[Sequence[str]], last: str = "<") -> list[str]:
@@ -86,10 +89,15 @@ class MemoryReport:
         leaves: The ``name``, ``shape``, ``storage``, ``values`` and ``nbytes`` of each parameter's
             moments, for the quantopt optimizers in the state.
         nbytes: Bytes of the whole state, counters and other transformations' arrays included.
+        others: The same as ``leaves``, for each other large array, such as an accumulator.
+        optax_nbytes: What the state would take in Optax, whose moments have their parameters'
+            dtypes. It is ``None`` unless the parameters were given.
     """
 
     leaves: tuple[LeafMemory, ...]
     nbytes: int
+    others: tuple[LeafMemory, ...] = ()
+    optax_nbytes: int | None = None
 
     @property
     def float32_nbytes(self) -> int:
@@ -103,19 +111,22 @@ class MemoryReport:
         return coded / max(sum(leaf.values for leaf in self.leaves), 1)
 
     def __repr__(self) -> str:
-        largest = sorted(self.leaves, key=lambda leaf: -leaf.nbytes)
+        largest = sorted(self.leaves + self.others, key=lambda leaf: -leaf.nbytes)
         rows = [("leaf", "shape", "storage", "bytes")] + [
             (leaf.name, str(leaf.shape), leaf.storage, f"{leaf.nbytes:,}")
             for leaf in largest[:_SHOWN_LEAVES]
         ]
         if rest := largest[_SHOWN_LEAVES:]:
             rows.append((f"{len(rest)} smaller leaves", "", "", f"{sum(r.nbytes for r in rest):,}"))
-        lines = format_table(rows, last=">") if self.leaves else []
+        lines = format_table(rows, last=">") if largest else []
         total = f"State: {self.nbytes:,} bytes"
         if self.leaves:
+            full, whose = self.float32_nbytes, "float32"
+            if self.optax_nbytes is not None:
+                full, whose = self.optax_nbytes, "Optax"
             total += (
-                f", {self.nbytes / self.float32_nbytes:.1%} of the {self.float32_nbytes:,} that "
-                f"float32 takes; {self.quantized_fraction:.1%} of the values are quantized"
+                f", {self.nbytes / full:.1%} of the {full:,} that {whose} takes; "
+                f"{self.quantized_fraction:.1%} of the moments' values are quantized"
             )
         return "\n".join([*lines, total + "."])
 
@@ -124,7 +135,8 @@ def _nbytes(array: Any) -> int:
     return math.prod(array.shape) * array.dtype.itemsize if hasattr(array, "dtype") else 0
 
 
-def _leaves(state: Any, names: tuple[str, ...]) -> Iterator[LeafMemory]:
+def _leaves(state: Any) -> Iterator[tuple[KeyPath, LeafMemory]]:
+    names = rules.BY_STATE_CLASS[type(state)].moments
     fields = [getattr(state, name + suffix) for suffix in ("", "_meta") for name in names]
     trees = [Flat.of(field) for field in fields if field is not None]
     for i, path in enumerate(trees[0].paths if trees else ()):
@@ -135,24 +147,46 @@ def _leaves(state: Any, names: tuple[str, ...]) -> Iterator[LeafMemory]:
         storage = {"int8": "8bit", "uint8": "4bit"}.get(first.dtype.name, first.dtype.name)
         values = len(names) * math.prod(first.shape) * (2 if storage == "4bit" else 1)
         nbytes = sum(_nbytes(tree.leaves[i]) for tree in trees)
-        yield LeafMemory(short_name(path), first.shape, storage, values, nbytes)
+        yield path, LeafMemory(short_name(path), first.shape, storage, values, nbytes)
 
 
-def memory_report(state: optax.OptState) -> MemoryReport:
+def _others(state: optax.OptState) -> Iterator[LeafMemory]:
+    flat = Flat.of(map_our_states(lambda _: None, state))
+    for path, array in zip(flat.paths, flat.leaves, strict=True):
+        if _nbytes(array) and array.size >= _LARGE:
+            yield LeafMemory(
+                short_name(path), array.shape, str(array.dtype), array.size, _nbytes(array)
+            )
+
+
+def memory_report(state: optax.OptState, params: optax.Params | None = None) -> MemoryReport:
     """Counts a state's bytes, leaf by leaf. Print the result for a table.
 
     Args:
         state: Any Optax state. ``jax.eval_shape(tx.init, params)`` gives one without allocating it.
+        params: The parameters, or their shapes. With them, the total is compared with what Optax
+            would hold, which for bfloat16 weights is half of what float32 takes.
 
     Examples:
-        >>> print(quantopt.memory_report(quantopt.lion8bit(1e-4).init({"w": jnp.ones((64, 1024))})))
+        >>> params = {"w": jnp.ones((64, 1024), jnp.bfloat16)}
+        >>> print(quantopt.memory_report(quantopt.lion8bit(1e-4).init(params), params))
         leaf  shape       storage   bytes
         w     (64, 1024)  8bit     67,584
-        State: 67,589 bytes, 25.8% of the 262,149 that float32 takes; 100.0% of the values are ...
+        State: 67,589 bytes, 51.6% of the 131,077 that Optax takes; 100.0% of the moments' ...
     """
     if isinstance(state, optax.GradientTransformation):
         raise TypeError("memory_report takes a state, got an optimizer. Pass tx.init(params).")
-    names = {cls: tuple(rule.moments) for cls, rule in rules.BY_STATE_CLASS.items()}
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: type(node) in names)
-    leaves = [leaf for n in nodes if type(n) in names for leaf in _leaves(n, names[type(n)])]
-    return MemoryReport(tuple(leaves), sum(map(_nbytes, jax.tree.leaves(state))))
+    found = [(each, *pair) for each in our_states(state) for pair in _leaves(each)]
+    nbytes, optax_nbytes = sum(map(_nbytes, jax.tree.leaves(state))), None
+    if params is not None:
+        flat, optax_nbytes = Flat.of(params), nbytes
+        by_path = dict(zip(flat.paths, flat.leaves, strict=True))
+        for each, path, leaf in found:
+            if path not in by_path:
+                raise ValueError(
+                    f"The state has {leaf_name(path)}, but params does not. Pass its own."
+                )
+            moments = len(rules.BY_STATE_CLASS[type(each)].moments)
+            optax_nbytes += moments * _nbytes(by_path[path]) - leaf.nbytes
+    leaves = tuple(leaf for _, _, leaf in found)
+    return MemoryReport(leaves, nbytes, tuple(_others(state)), optax_nbytes)

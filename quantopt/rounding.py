@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import KeyPath
 
-from quantopt._engine import recording
-from quantopt._engine.trees import Flat
+from quantopt._engine import misuse, recording
+from quantopt._engine.trees import Flat, leaf_name
 from quantopt.ops import stochastic
 
 
@@ -32,8 +33,18 @@ def _update(
             "update(grads, state, params)."
         )
 
-    def rounded(update: Any, param: Any) -> Any:
-        if update is None or getattr(param, "dtype", None) not in stochastic.HALF_TYPES:
+    def rounded(path: KeyPath, update: Any, param: Any) -> Any:
+        dtype = getattr(param, "dtype", jnp.float32)
+        if (
+            update is not None
+            and jnp.issubdtype(dtype, jnp.floating)
+            and jnp.finfo(dtype).bits < 16
+        ):
+            raise TypeError(
+                f"round_stochastically rounds bfloat16 and float16, but {leaf_name(path)} is "
+                f"{dtype}. Keep the weights in 16 bits or more, and cast them for the forward pass."
+            )
+        if update is None or dtype not in stochastic.HALF_TYPES:
             return update
         old = param.astype(jnp.float32)
         exact = old + update.astype(jnp.float32)
@@ -41,14 +52,20 @@ def _update(
         result = jnp.where(jnp.isfinite(old), (new - old).astype(update.dtype), update)
         if (origin := recording.origin_of(update)) and origin.call.param is param:
             recording.pass_on(result, origin._replace(rounded=True))
+        misuse.ROUNDED.add(result, True)
         return result
 
     flat = Flat.of(updates)
     fix = "Pass updates with the structure of the parameters."
     leaves = flat.match(params, "the updates", "params", fix).leaves
-    return flat.rebuild(list(map(rounded, flat.leaves, leaves))), RoundingState(
+    return flat.rebuild(list(map(rounded, flat.paths, flat.leaves, leaves))), RoundingState(
         optax.safe_increment(state.steps)
     )
+
+
+def is_rounding(tx: optax.GradientTransformation) -> bool:
+    """Whether ``tx`` is what :func:`round_stochastically` returns."""
+    return tx.update is _update
 
 
 def round_stochastically() -> optax.GradientTransformationExtraArgs:

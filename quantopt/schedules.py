@@ -35,8 +35,10 @@ def _by_fraction(
     shape: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
 ) -> optax.Schedule:
     """``shape`` takes the shares of training and of warmup done, and whether warmup is on."""
-    checks.non_negative(learning_rate=learning_rate, warmup_fraction=warmup_fraction)
+    checks.non_negative(learning_rate=learning_rate)
+    checks.share_of_training(warmup_fraction=warmup_fraction)
     checks.positive(total_steps=total_steps)
+    checks.steps(total_steps=total_steps)
 
     def schedule(count: ArrayLike) -> jax.Array:
         x, w = jnp.minimum((_float(count) + 1) / _float(total_steps), 1), _float(warmup_fraction)
@@ -98,7 +100,8 @@ def ramp(learning_rate: ArrayLike, warmup_steps: ArrayLike) -> optax.Schedule:
         learning_rate: The rate after warmup.
         warmup_steps: Length of the warmup. 0 means none.
     """
-    checks.non_negative(learning_rate=learning_rate, warmup_steps=warmup_steps)
+    checks.non_negative(learning_rate=learning_rate)
+    checks.steps(warmup_steps=warmup_steps)
 
     def schedule(count: ArrayLike) -> jax.Array:
         t, rate, steps = _float(count) + 1, _float(learning_rate), _float(warmup_steps)
@@ -112,6 +115,7 @@ def ramp_cosine(
 ) -> optax.Schedule:
     """labml's: :func:`ramp`, then half a cosine to ``total_steps``, cut off at a tenth."""
     checks.positive(total_steps=total_steps)
+    checks.steps(total_steps=total_steps)
     warm = ramp(learning_rate, warmup_steps)
 
     def schedule(count: ArrayLike) -> jax.Array:
@@ -130,7 +134,8 @@ def noam(learning_rate: ArrayLike, warmup_steps: ArrayLike, d_model: ArrayLike) 
         warmup_steps: The step at which the rate peaks. 0 means no warmup.
         d_model: The model's width.
     """
-    checks.non_negative(learning_rate=learning_rate, warmup_steps=warmup_steps)
+    checks.non_negative(learning_rate=learning_rate)
+    checks.steps(warmup_steps=warmup_steps)
     checks.positive(d_model=d_model)
 
     def schedule(count: ArrayLike) -> jax.Array:

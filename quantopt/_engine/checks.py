@@ -43,23 +43,65 @@ def whole(**values: Any) -> None:
             raise ValueError(f"{name} must be a whole number, got {value!r}.")
 
 
-def rates(**values: Any) -> None:
-    """Raises unless each value is a schedule or passes :func:`non_negative`."""
-    non_negative(**{name: value for name, value in values.items() if not callable(value)})
-
-
-def fractions(**values: Any) -> None:
-    """Raises unless each value lies in [0, 1) and has the precision that a beta needs."""
+def finite(**values: Any) -> None:
+    """Raises unless each value is a finite number."""
     for name, value in values.items():
         number = known(name, value)
+        if number is not None and not math.isfinite(number):
+            raise ValueError(f"{name} must be finite, got {number}.")
+
+
+def rates(**values: Any) -> None:
+    """Raises unless each value is a schedule or a finite number."""
+    finite(**{name: value for name, value in values.items() if not callable(value)})
+
+
+def decays(**values: Any) -> None:
+    """Raises unless each value is finite, and has the precision that one near 1 needs."""
+    finite(**values)
+    for name, value in values.items():
         if getattr(value, "dtype", None) in (jnp.bfloat16, jnp.float16):
             raise TypeError(
                 f"{name} has type {value.dtype}, too coarse for a value near 1 (bfloat16 rounds "
                 "0.999 to 1). Pass it as float32; with optax.inject_hyperparams, which takes the "
                 "parameters' type, set hyperparam_dtype=jnp.float32."
             )
-        if number is not None and not 0 <= number < 1:
-            raise ValueError(f"{name} must be at least 0 and below 1, got {number}.")
+
+
+def shares(**values: Any) -> None:
+    """Raises unless each value passes :func:`decays` and lies in [0, 1]."""
+    decays(**values)
+    for name, value in values.items():
+        if not 0 <= (known(name, value) or 0) <= 1:
+            raise ValueError(f"{name} must be from 0 to 1, got {value}.")
+
+
+def fractions(**values: Any) -> None:
+    """Raises unless each value passes :func:`decays` and lies in [0, 1)."""
+    decays(**values)
+    for name, value in values.items():
+        if not 0 <= (known(name, value) or 0) < 1:
+            raise ValueError(f"{name} must be at least 0 and below 1, got {value}.")
+
+
+def share_of_training(**values: Any) -> None:
+    """Raises unless each value lies in [0, 1], and so cannot be a number of steps."""
+    for name, value in values.items():
+        if not 0 <= (known(name, value) or 0) <= 1:
+            raise ValueError(
+                f"{name} is a share of the training steps, from 0 to 1, got {value}. Divide a "
+                "number of steps by their total."
+            )
+
+
+def steps(**values: Any) -> None:
+    """Raises unless each value is 0, or 1 or more, and so cannot be a share of training."""
+    non_negative(**values)
+    for name, value in values.items():
+        if 0 < (known(name, value) or 0) < 1:
+            raise ValueError(
+                f"{name} is a number of steps, got {value}. Multiply a share by their total."
+            )
 
 
 def flags(**values: Any) -> None:

@@ -13,18 +13,21 @@ import optax
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
-from quantopt._engine import paging, placement, recording, skipping
+from quantopt._engine import misuse, paging, placement, recording, skipping
 from quantopt._engine.leaf import LeafStep
+from quantopt._engine.notes import Notes
+from quantopt._engine.paging import Space
 from quantopt._engine.scalars import Scaling, StepScalars
 from quantopt._engine.storage import CONVERT, LeafStorage, Storage
 from quantopt._engine.trees import Flat, as_float_array, leaf_name, mask_leaves
 from quantopt.ops import backends
 from quantopt.ops.backends.base import BackendName
+from quantopt.ops.codec.grids import GRID_OF_ZEROS
 from quantopt.ops.codec.layout import Layout
 from quantopt.ops.operands import Operands
 from quantopt.ops.quantized import encode_array
 from quantopt.ops.rules import Rule
-from quantopt.state import FORMAT_VERSION, check_format
+from quantopt.state import FORMAT_VERSION, check_format, read_count
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,6 +40,7 @@ class FusedOptimizer:
         storage: How moments are kept.
         backend: The user's ``backend``.
         scaling: The learning rate and weight decay. By default the update is the direction.
+        optax_state: The class of the Optax state whose moments mean the same, if there is one.
     """
 
     rule: Rule
@@ -44,6 +48,7 @@ class FusedOptimizer:
     storage: Storage
     backend: BackendName
     scaling: Scaling = dataclasses.field(default_factory=Scaling)
+    optax_state: type | None = None
 
     def __post_init__(self) -> None:
         backends.check_name(self.backend)
@@ -51,6 +56,11 @@ class FusedOptimizer:
     def transformation(self) -> optax.GradientTransformationExtraArgs:
         """Returns this optimizer as Optax's pair of functions."""
         return optax.GradientTransformationExtraArgs(self.init, self.update)
+
+    @property
+    def has_rate(self) -> bool:
+        """Whether it returns finished updates, and not only the rule's direction."""
+        return self.scaling != Scaling()
 
     @functools.cached_property
     def _shardings(self) -> placement.NamedShardings:
@@ -80,6 +90,7 @@ class FusedOptimizer:
             for field, column in columns.items()
         }
         version = jnp.full(FORMAT_VERSION, FORMAT_VERSION, jnp.uint8)
+        OWNERS.add(version, self)
         return self.rule.state_class(count=count, format=version, **fields)
 
     def _init_leaf(
@@ -126,14 +137,22 @@ class FusedOptimizer:
         decays = [self.scaling.decay is not None] * len(flat.leaves)
         if self.scaling.decay and self.scaling.mask is not None:
             decays = mask_leaves(self.scaling.mask, params)
+        count = jnp.asarray(state.count).astype(jnp.int32)
+        if extra.get("loss_scale") is not None:
+            misuse.check_unscaled_once(
+                self, not self.has_rate, extra["loss_scale"], flat, flat_params
+            )
         skips, pager, recorder = skipping.requests(), paging.Pager(), recording.current()
         scalars = StepScalars(
-            self.scalars(state.count), self.scaling, state.count, extra.get("loss_scale"), skips
+            self.scalars(count), self.scaling, count, extra.get("loss_scale"), skips
         )
 
         for i, (path, grad) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
             if grad is None:
+                for field in metas:
+                    trees[field].leaves[i] = _mark_as_stepped(trees[field].leaves[i])
                 continue
+            misuse.check_not_rounded(path, grad)
             given = None if flat_params is None else flat_params.leaves[i]
             grad, param = _check_leaf(path, grad, given, params)
             grad, vector = scalars.for_leaf(grad, decays[i])
@@ -150,9 +169,9 @@ class FusedOptimizer:
                     skip.kept.add(array, trees[field].leaves[i])
                 trees[field].leaves[i] = array
 
-        check_format(state)
+        read_count(state)
         fields = {field: tree.rebuild(tree.leaves) for field, tree in trees.items()}
-        state = state._replace(count=optax.safe_increment(state.count), **fields)
+        state = state._replace(count=optax.safe_increment(count), **fields)
         return flat.rebuild(flat.leaves), state
 
     def _leaf_step(self, path: KeyPath, x: Operands, decays: bool, skippable: bool) -> LeafStep:
@@ -179,6 +198,7 @@ class FusedOptimizer:
                 f"This optimizer's state is a quantopt {self.rule.state_class.__name__}, got "
                 f"{found}. Restore a checkpoint with the result of init as its target. {CONVERT}"
             )
+        check_format(state)
         trees = {}
         for name in names:
             trees[name] = grads.match(getattr(state, name), "the gradients", "the state", CONVERT)
@@ -193,6 +213,17 @@ class FusedOptimizer:
                     f"but this optimizer has codec={self.storage.codec!r}. {CONVERT}"
                 )
         return trees
+
+
+OWNERS: Notes[FusedOptimizer] = Notes()
+"""The optimizer that made each new state, by that state's ``format``."""
+
+
+def _mark_as_stepped(meta: Any) -> Any:
+    """Gives a leaf without a gradient the grid of zeros, so that it cannot pass for a lost one."""
+    if getattr(meta, "dtype", None) != jnp.uint32 or jax.typeof(meta).memory_space != Space.Device:
+        return meta
+    return jnp.where(meta == 0, GRID_OF_ZEROS, meta)
 
 
 def _check_param(path: KeyPath, leaf: Any) -> Any:

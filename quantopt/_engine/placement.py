@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
@@ -89,25 +88,12 @@ def _zeros_that_follow(param: jax.Array, shape: Shape, dtype: Any) -> jax.Array:
     return ((x != x) & lax.optimization_barrier(jnp.zeros((), bool))).astype(dtype)
 
 
-def with_automatic_axes(function: Callable[..., Any], *args: Any) -> Any:
-    """Outside ``jit``, calls a function whose reshapes explicit mesh axes would refuse.
-
-    Its results are split like its first argument, as far as their shapes allow.
-    """
-    placed = getattr(args[0], "sharding", None)
-    if not isinstance(placed, NamedSharding) or not placed.mesh.explicit_axes:
-        return function(*args)
-    mesh = jax.sharding.Mesh(placed.mesh.devices, placed.mesh.axis_names)  # type: ignore[arg-type]
-    with jax.set_mesh(mesh):
-        results = function(
-            *(
-                jax.device_put(arg, sharding.fit(NamedSharding(mesh, placed.spec), arg.shape))
-                if isinstance(arg, jax.Array)
-                else arg
-                for arg in args
-            )
-        )
-    return jax.tree.map(lambda x: jax.device_put(x, sharding.fit(placed, x.shape)), results)
+def like(values: jax.Array, array: jax.Array) -> jax.Array:
+    """Outside ``jit``, shards an array of state as ``values`` are, as far as its shape allows."""
+    placed = getattr(values, "sharding", None)
+    if not isinstance(placed, NamedSharding) or values.ndim != array.ndim:
+        return array
+    return jax.device_put(array, sharding.fit(placed, array.shape))
 
 
 def _annotations(node: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -120,7 +121,7 @@ class Storage:
         checks.flags(paged=self.paged)
         NamedShardings(self.shardings)
         if not callable(self.codec):
-            self._check_dtype_is_unused(_resolve(self.codec))
+            _resolve(self.codec)
         if self.first_dtype is not None:
             try:
                 name = jax.dtypes.canonicalize_dtype(self.first_dtype).name
@@ -131,13 +132,6 @@ class Storage:
                     f"{self.dtype_name} must be float32, bfloat16 or float16, got {name}. "
                     "For integer state use codec='8bit'."
                 )
-
-    def _check_dtype_is_unused(self, codec: Blockwise | None) -> None:
-        if codec is not None and self.first_dtype is not None:
-            raise ValueError(
-                f"{self.dtype_name}={self.first_dtype!r} applies to float state, but the codec is "
-                f"{codec}. Drop {self.dtype_name}, or use codec='float32'."
-            )
 
     @property
     def has_meta(self) -> bool:
@@ -158,7 +152,6 @@ class Storage:
         if callable(self.codec):
             source = f"For {leaf_name(path)}, the codec function must return"
             codec = _resolve(self.codec(path, param), source)
-            self._check_dtype_is_unused(codec)
         else:
             codec = _resolve(self.codec)
         mesh = jax.sharding.get_abstract_mesh()
@@ -217,6 +210,10 @@ def _has_whole_blocks(shard: Layout, codec: Blockwise) -> bool:
     def times(shape: Shape, axis: int, ways: int) -> Shape:
         return (*shape[:axis], ways * shape[axis], *shape[axis + 1 :])
 
+    if not varying_axes(jax.lax.axis_index(mesh.manual_axes)) and _could_be_cut(
+        shard, codec, devices
+    ):
+        return False  # With check_vma=False nothing but the shapes can tell.
     return codec.bits == shard.bits and any(
         Layout.choose(times(shard.shape, axis, ways), codec.block_size, codec.bits).meta_shape
         == times(shard.meta_shape, axis, ways)
@@ -224,6 +221,22 @@ def _has_whole_blocks(shard: Layout, codec: Blockwise) -> bool:
         if devices % ways == 0
         for axis in range(len(shard.shape))
     )
+
+
+def _could_be_cut(shard: Layout, codec: Blockwise, devices: int) -> bool:
+    """Whether some leaf, sharded in a way that cuts its blocks, has shards of these shapes."""
+    divisors = [n for n in range(1, devices + 1) if devices % n == 0]
+    for ways in itertools.product(divisors, repeat=len(shard.shape)):
+        whole = tuple(n * length for n, length in zip(ways, shard.shape, strict=True))
+        if devices % math.prod(ways) or math.prod(whole) < codec.min_size:
+            continue
+        meta = list(
+            zip(ways, Layout.choose(whole, codec.block_size, codec.bits).meta_shape, strict=True)
+        )
+        fitted = tuple(length // math.gcd(n, length) for n, length in meta)
+        if fitted == shard.meta_shape and any(length % n for n, length in meta):
+            return True
+    return False
 
 
 def _coded(codec: Blockwise, layout: Layout, kinds: Sequence[MomentKind]) -> LeafStorage:

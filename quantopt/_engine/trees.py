@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
@@ -18,9 +19,17 @@ def _is_none(x: Any) -> bool:
     return x is None
 
 
-def _unboxed(path: KeyPath) -> KeyPath:
-    """Drops the step into a Flax box: NNX boxes leaves for ``init`` and not for ``update``."""
-    return path[:-1] if path and path[-1] == GetAttrKey("value") else path
+def _is_box(node: Any) -> bool:
+    """Whether this is a Linen box or an NNX variable."""
+    return hasattr(node, "replace_boxed") or hasattr(node, "get_metadata")
+
+
+def _unboxed(tree: Any, paths: list[KeyPath]) -> list[KeyPath]:
+    """Drops each step into a Flax box: NNX boxes leaves for ``init`` and not for ``update``."""
+    if not any(path[-1:] == (GetAttrKey("value"),) for path in paths):
+        return paths
+    boxes = {path for path, node in jax.tree.leaves_with_path(tree, _is_box) if _is_box(node)}
+    return [path[:-1] if path and path[:-1] in boxes else path for path in paths]
 
 
 def leaf_name(path: KeyPath) -> str:
@@ -45,13 +54,17 @@ class Flat:
     def of(cls, tree: Any) -> Flat:
         """Flattens ``tree``."""
         pairs, treedef = jax.tree.flatten_with_path(tree, is_leaf=_is_none)
-        return cls([_unboxed(path) for path, _ in pairs], [leaf for _, leaf in pairs], treedef)
+        return cls(
+            _unboxed(tree, [path for path, _ in pairs]), [leaf for _, leaf in pairs], treedef
+        )
 
     def rebuild(self, leaves: list[Any]) -> Any:
         """Returns a tree of this structure."""
         return jax.tree.unflatten(self.treedef, leaves)
 
-    def match(self, tree: Any, own: str, other: str, fix: str) -> Flat:
+    def match(
+        self, tree: Any, own: str, other: str, fix: str, name: Callable[[KeyPath], str] = leaf_name
+    ) -> Flat:
         """Flattens ``tree``, and raises naming a leaf if it does not have the same ones."""
         flat = Flat.of(tree)
         if flat.paths == self.paths:
@@ -60,7 +73,7 @@ class Flat:
             present = set(lack.paths)
             for path in have.paths:
                 if path not in present:
-                    raise ValueError(f"{leaf_name(path)} is in {here} but not in {there}. {fix}")
+                    raise ValueError(f"{name(path)} is in {here} but not in {there}. {fix}")
         raise ValueError(f"The leaves of {own} and {other} come in different orders. {fix}")
 
 
@@ -69,10 +82,14 @@ def as_float_array(path: KeyPath, leaf: Any, role: str) -> jax.Array:
     dtype = getattr(leaf, "dtype", float if isinstance(leaf, float) else None)
     if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
         found = type(leaf).__name__ if dtype is None else dtype
+        fix = (
+            "Cast it, or route it elsewhere with optax.partition (optax.set_to_zero() freezes it)."
+        )
+        if dtype is not None and jnp.issubdtype(dtype, jnp.complexfloating):
+            fix = "Wrap the optimizer in optax.contrib.split_real_and_imaginary."
         raise TypeError(
-            f"The {role} at {leaf_name(path)} has type {found}, "
-            "but quantopt steps real floating-point arrays only. Cast it, or route it elsewhere "
-            "with optax.partition (optax.set_to_zero() freezes it)."
+            f"The {role} at {leaf_name(path)} has type {found}, but quantopt steps real "
+            f"floating-point arrays only. {fix}"
         )
     return jnp.asarray(leaf)
 
@@ -84,7 +101,7 @@ def mask_leaves(mask: Any, params: Any) -> list[bool]:
         mask = mask(params)
 
     def spread(flag: Any, subtree: Any) -> list[bool]:
-        if isinstance(flag, jax.core.Tracer) or np.ndim(flag):
+        if isinstance(flag, jax.core.Tracer | str) or np.ndim(flag):
             raise TypeError(
                 f"mask must hold one True or False for a leaf, got {flag!r}. With "
                 "optax.inject_hyperparams, name the mask in static_args."

@@ -53,6 +53,14 @@ class SavedState:
         self._rearrange = rearrange
         steps = {int(entry["step"]) for entry in entries.values()}
         self.count = max(steps, default=0)
+        missing = [leaf_name(path) for path, leaf in self._leaves.items() if not leaf.entry]
+        if missing and self.count:
+            warnings.warn(
+                f"The state_dict has no entry for {', '.join(missing)}. Those moments start from "
+                f"zero at step {self.count}, where Adam no longer corrects for that, so its first "
+                "steps there are several times too large. Freeze them, or warm up again.",
+                stacklevel=3,
+            )
         if len(steps) > 1:
             warnings.warn(
                 f"The state_dict's tensors have made from {min(steps)} to {self.count} steps. "

@@ -8,6 +8,7 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 
@@ -151,6 +152,10 @@ def _whole_number(key: str, value: Any) -> int:
     return int(float(number))
 
 
+def _mask(key: str, value: Any) -> Any:
+    return jax.tree.map(lambda leaf: _flag(key, leaf) if isinstance(leaf, str) else leaf, value)
+
+
 def _rate(key: str, value: Any) -> Any:
     return _schedule(key, value) if isinstance(value, Mapping) else _number(key, value)
 
@@ -190,5 +195,6 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(["bits", "block_size", "min_size"], _whole_number),
     **dict.fromkeys(["optim_bits", "min_8bit_size", "percentile_clipping"], _whole_number),
     **dict.fromkeys(["backend", "decay_mode", "schedule", "args", "shardings"], _word),
-    **dict.fromkeys(["mu_dtype", "accumulator_dtype", "mask", "weight_decay_mask"], _word),
+    **dict.fromkeys(["mu_dtype", "accumulator_dtype"], _word),
+    **dict.fromkeys(["mask", "weight_decay_mask"], _mask),
 }

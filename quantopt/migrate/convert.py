@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,15 +12,14 @@ import numpy as np
 import optax
 from jax.tree_util import KeyPath
 
-from quantopt._engine.paging import to_device
-from quantopt._engine.placement import with_automatic_axes
-from quantopt._engine.trees import Flat, leaf_name
+from quantopt._engine import validity
+from quantopt._engine.moments import StoredMoments, is_ours, shapes_by_path
+from quantopt._engine.trees import Flat
 from quantopt.clipping import HISTORY, PercentileState
+from quantopt.migrate import meaning
 from quantopt.migrate.bitsandbytes_state import Rearrange, SavedState
 from quantopt.ops import rules
-from quantopt.ops.codec.layout import Layout
-from quantopt.ops.quantized import decode_array, encode_array
-from quantopt.state import DescentState, check_format
+from quantopt.state import DescentState
 
 _RULES: dict[type, rules.Rule] = {
     **{cls: rule for cls, rule in rules.BY_STATE_CLASS.items() if rule.moments},
@@ -46,7 +46,8 @@ def convert_state(
 
     It goes from Optax to quantopt and back, between codecs, and from bitsandbytes. Chains and
     wrappers are walked: other transformations keep their state, one that only ``tx`` has starts
-    afresh, and one that ``tx`` has no place for raises. Call it outside ``jit``.
+    afresh, and one that ``tx`` has no place for raises. So does a moment that means something else
+    in ``tx``, and a state that :func:`check_state` would refuse. Call it outside ``jit``.
 
     Args:
         state: An Optax or quantopt state, or a bitsandbytes ``state_dict()`` of NumPy arrays.
@@ -70,8 +71,9 @@ def convert_state(
         raise TypeError(f"tx must be the optimizer to continue with, got a {type(tx).__name__}.")
     if count is not None and (not isinstance(count, int | np.integer | jax.Array) or count < 0):
         raise ValueError(f"count must be a whole number, 0 or more, got {count!r}.")
-    flat, fresh = Flat.of(params), tx.init(params)
-    converter = _Converter(dict(zip(flat.paths, map(np.shape, flat.leaves), strict=True)), count)
+    validity.check_values(state, params)
+    fresh = tx.init(params)
+    converter = _Converter(shapes_by_path(params), count)
     if isinstance(state, Mapping) and isinstance(state.get("state"), Mapping):
         return converter.from_bitsandbytes(SavedState(state, params, indices, rearrange), fresh)
     if indices is not None or rearrange is not None:
@@ -110,6 +112,43 @@ def _is_link(node: Any) -> bool:
     return type(node) not in (tuple, list)
 
 
+class _Counts:
+    """Hands out the step counts of an old chain's links to those of a new one, in order.
+
+    Optax counts a schedule's steps in a link of its own, and a quantopt optimizer has one count for
+    its moments and its schedules.
+    """
+
+    def __init__(self, old: list[Any], new: list[Any], given: Any) -> None:
+        self._old, self._given = old, given
+        counters = [_count_of(link) for link in old if _is_counter(link)]
+        self._paired = counters if len(counters) == sum(map(_is_counter, new)) else []
+        self._latest = next(iter(self._from(0)), 0) if given is None else given
+
+    def _from(self, start: int, stop: int | None = None) -> list[int]:
+        counts = (_count_of(link) for link in self._old[start:stop] if _is_optimizer(link))
+        return [int(count) for count in counts if count is not None]
+
+    def for_moments(self, old: Any) -> Any:
+        """Returns the count of a link with moments, or else that of the schedule after it."""
+        start = next(i for i, link in enumerate(self._old) if link is old)
+        later = (i for i, link in enumerate(self._old) if i > start and type(link) in _MOMENTS)
+        counts = self._from(start, next(later, None))
+        if self._given is None and counts:
+            if len(set(counts)) > 1 and not self._paired:
+                raise ValueError(
+                    f"The state's {type(old).__name__} and the schedules after it have made "
+                    f"{counts} steps, but tx keeps one count for them. Pass count={counts[0]}, and "
+                    "shift the schedule by the difference: lambda count: schedule(count - shift)."
+                )
+            self._latest = counts[0]
+        return self._latest
+
+    def for_counter(self) -> Any:
+        """Returns the count of the next link that has nothing else."""
+        return self._paired.pop(0) if self._paired and self._given is None else self._latest
+
+
 class _Converter:
     def __init__(self, shapes: dict[KeyPath, tuple[int, ...]], count: Any) -> None:
         self._shapes, self._count = shapes, count
@@ -117,19 +156,25 @@ class _Converter:
     def from_chain(self, old: Any, fresh: Any) -> Any:
         """Pairs the links of two chains, however each is nested."""
         links = jax.tree.leaves(old, is_leaf=_is_link)
-        counts = [_count_of(x) for x in links if type(x) in _MOMENTS or _is_counter(x)]
-        count = next((c for c in (self._count, *counts) if c is not None), 0)
+        counts = _Counts(links, jax.tree.leaves(fresh, is_leaf=_is_link), self._count)
         waiting = [x for x in links if jax.tree.leaves(x) and not _is_counter(x)]
 
         def fill(new: Any) -> Any:
             if _is_counter(new):
-                return _with_count(new, count)
+                return _with_count(new, counts.for_counter())
             if not jax.tree.leaves(new):
                 return new
             names = _MOMENTS.get(type(new))
             for i, link in enumerate(waiting):
+                if names and type(link) is type(new) and not is_ours(new):
+                    return _with_count(
+                        jax.tree.map(_like, _copy(waiting.pop(i), new), new),
+                        counts.for_moments(link),
+                    )
                 if names and _MOMENTS.get(type(link)) == names:
-                    return _with_count(self._write(new, self._reader(waiting.pop(i), new)), count)
+                    meaning.check_same(link, new, ends_chain=len(links) > 1 and link is links[-1])
+                    written = self._write(new, self._reader(waiting.pop(i), new))
+                    return _with_count(written, counts.for_moments(link))
                 if not names and type(link) is type(new):
                     return self._from_wrapper(waiting.pop(i), new)
             if names:
@@ -156,13 +201,7 @@ class _Converter:
                 return type(new)(*(self._from_field(*pair) for pair in pairs))
             if isinstance(new, dict) and old.keys() == new.keys():
                 return {key: self.from_chain(old[key], new[key]) for key in new}
-        shapes = [[np.shape(leaf) for leaf in jax.tree.leaves(tree)] for tree in (old, new)]
-        if Flat.of(old).paths != Flat.of(new).paths or shapes[0] != shapes[1]:
-            raise ValueError(
-                f"The state's {type(old).__name__} differs in structure from that of tx. Keep the "
-                "wrappers, their groups and the parameters as they were."
-            )
-        return jax.tree.map(lambda x: jnp.array(x), old)
+        return _copy(old, new)
 
     def _from_field(self, name: str, old: Any, new: Any) -> Any:
         if name in ("hyperparams", "hyperparams_states"):  # Twins differ in their extra arguments.
@@ -192,75 +231,32 @@ class _Converter:
             raise ValueError("tx keeps no moments. Convert to Lion, SGD with momentum or an Adam.")
         return jax.tree.map(fill, fresh, is_leaf=is_filled)
 
-    def _layout(self, path: KeyPath, stored: Any, meta: Any) -> Layout | None:
-        """Returns the layout of a stored leaf, or ``None`` if it is float."""
-        shape = self._shapes.get(path)
-        if shape is not None and meta is not None and meta.dtype == jnp.uint32:
-            if meta.ndim == len(shape) and stored.dtype in (jnp.int8, jnp.uint8):
-                layout = Layout.read(shape, stored.shape, meta.shape)
-                if layout.describes(stored.shape, meta.shape):
-                    return layout
-        elif (
-            stored.shape == shape
-            and jnp.issubdtype(stored.dtype, jnp.floating)
-            and (meta is None or meta.dtype == jnp.uint8)
-        ):
-            return None
-        raise ValueError(
-            f"State for {leaf_name(path)} is {stored.dtype}{list(stored.shape)}, which does not fit"
-            f" its metadata or the parameter's shape, {shape}. Convert a state as it was "
-            "saved, with its own parameters. To reshape it, convert to float32 first."
-        )
-
     def _reader(self, old: Any, new: Any) -> Moments:
-        names = _MOMENTS[type(old)]
-        if "format" in old._fields:
-            check_format(old)
-        rule, (values, metas) = _RULES[type(old)], _flatten(old)
+        stored, name = StoredMoments(old, self._shapes, _RULES[type(old)]), _MOMENTS[type(old)][0]
         fix = "Convert the state of these parameters."
-        values[0].match(getattr(new, names[0]), "the state", "params", fix)
-        position = {path: i for i, path in enumerate(values[0].paths)}
-
-        def read(path: KeyPath) -> Sequence[Any]:
-            i = position[path]
-            stored = to_device([tree.leaves[i] for tree in values])
-            meta = to_device([tree.leaves[i] for tree in metas])
-            layout = self._layout(path, stored[0], meta[0] if meta else None)
-            if layout is None:
-                return stored
-            parts = zip(stored, meta, rule.moments.values(), strict=True)
-            coded = (with_automatic_axes(decode_array, c, m, layout, kind) for c, m, kind in parts)
-            return rule.from_coded(tuple(coded))
-
-        return read
+        stored.values[name].match(getattr(new, name), "the state", "params", fix)
+        place = {path: i for i, path in stored.leaves()}
+        return lambda path: stored.read(place[path], path)
 
     def _write(self, new: Any, read: Moments) -> Any:
-        names = _MOMENTS[type(new)]
-        rule, (values, metas) = _RULES[type(new)], _flatten(new)
-        for i, path in enumerate(values[0].paths):
-            if values[0].leaves[i] is None:
-                continue
-            moments = tuple(read(path))
-            layout = self._layout(path, values[0].leaves[i], metas[0].leaves[i] if metas else None)
-            if layout is not None:
-                coded = rule.to_coded(tuple(jnp.asarray(m, jnp.float32) for m in moments))
-                parts = zip(coded, rule.moments.values(), strict=True)
-                pairs = (with_automatic_axes(encode_array, x, layout, k) for x, k in parts)
-                codes, words = zip(*pairs, strict=True)
-                moments = codes + words
-            for tree, array in zip(values + metas, moments, strict=False):
-                tree.leaves[i] = _like(array, tree.leaves[i])
-        fields = [*names, *(f"{name}_meta" for name in names)]
-        trees = zip(fields, values + metas, strict=False)
-        return new._replace(**{field: tree.rebuild(tree.leaves) for field, tree in trees})
+        stored = StoredMoments(new, self._shapes, _RULES[type(new)])
+        for i, path in stored.leaves():
+            layout, moments = stored.layout(i, path), read(path)
+            arrays = moments if layout is None else stored.encode(moments, layout)
+            stored.write(i, list(map(_like, arrays, itertools.chain(*stored.arrays(i)))))
+        return stored.state()
 
 
 def _is_optimizer(node: Any) -> bool:
     return type(node) in _MOMENTS or _is_counter(node)
 
 
-def _flatten(node: Any) -> tuple[list[Flat], list[Flat]]:
-    """Returns a state's trees of moments, and of metadata if it has any."""
-    names = _MOMENTS[type(node)]
-    metas = [getattr(node, f"{name}_meta", None) for name in names]
-    return [Flat.of(getattr(node, n)) for n in names], [Flat.of(m) for m in metas if m is not None]
+def _copy(old: Any, new: Any) -> Any:
+    """Returns a copy of ``old``, which must have the structure and the shapes of ``new``."""
+    shapes = [[np.shape(leaf) for leaf in jax.tree.leaves(tree)] for tree in (old, new)]
+    if Flat.of(old).paths != Flat.of(new).paths or shapes[0] != shapes[1]:
+        raise ValueError(
+            f"The state's {type(old).__name__} differs in structure from that of tx. Keep the "
+            "wrappers, their groups and the parameters as they were."
+        )
+    return jax.tree.map(lambda x: jnp.array(x), old)

@@ -162,6 +162,10 @@ def _lower(platform: str | None, ctx: Any, *values: Any, call: _Call) -> Any:
 
     def run_kernel(x: Operands) -> Results:
         choice = backends.choose(call.backend, target, (call.spec, x))
+        exported = ctx.module_context.lowering_parameters.for_export
+        if exported and call.backend == "auto" and choice.backend.platform in ("cpu", "cuda"):
+            reason = "jax.export refuses a kernel that may be missing where the step is loaded"
+            choice = backends.Choice(xla.BACKEND, reason, warn=True)
         if choice.warn:
             _warn_once(
                 "quantopt steps through XLA here, which is slower than its fused kernels, because "

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from quantopt.ops.codec import grids, packing
 from quantopt.ops.codec.kinds import MomentKind
 from quantopt.ops.codec.layout import MAX_BLOCK, MIN_BLOCK, Layout, Shape
+from quantopt.ops.sharding import on_whole_blocks
 
 
 def _is_int(value: object) -> bool:
@@ -90,16 +91,25 @@ class QuantizedArray:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def encode_array(x: jax.Array, layout: Layout, kind: MomentKind) -> tuple[jax.Array, jax.Array]:
     """Returns the stored codes and metadata of ``x``, rounded to nearest."""
-    blocks = packing.split(x.astype(jnp.float32), layout)
-    codes, grid = grids.encode(blocks, kind, layout.bits, 0.5)
-    return packing.join_codes(codes, layout, kind), grid.pack().reshape(layout.meta_shape)
+
+    def encode(layout: Layout, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        blocks = packing.split(x.reshape(layout.shape).astype(jnp.float32), layout)
+        codes, grid = grids.encode(blocks, kind, layout.bits, 0.5)
+        return packing.join_codes(codes, layout, kind), grid.pack().reshape(layout.meta_shape)
+
+    codes, meta = on_whole_blocks(encode, layout, x)
+    return codes, meta
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def decode_array(codes: jax.Array, meta: jax.Array, layout: Layout, kind: MomentKind) -> jax.Array:
     """Returns the float32 values of stored codes."""
-    grid = grids.Grid.unpack(packing.split_meta(meta, layout))
-    return packing.join(grids.decode(packing.split_codes(codes, layout, kind), grid), layout)
+
+    def decode(layout: Layout, codes: jax.Array, meta: jax.Array) -> tuple[jax.Array]:
+        grid = grids.Grid.unpack(packing.split_meta(meta, layout))
+        return (packing.join(grids.decode(packing.split_codes(codes, layout, kind), grid), layout),)
+
+    return on_whole_blocks(decode, layout, codes, meta)[0]
 
 
 def quantize(

@@ -8,6 +8,7 @@ named, or else is guessed.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -56,8 +57,34 @@ def _parts(x: Operands, batch: int) -> Shape:
     if not x.metas:
         return shape
     layout = Layout.read(*(a.shape[batch:] for a in (x.grad, x.moments[0], x.metas[0])))
-    axis = batch + layout.axis
-    return (*shape[:axis], layout.segments_per_row, *[1] * (len(shape) - axis - 1))
+    return (*shape[:batch], *layout.parts)
+
+
+def on_whole_blocks(
+    function: Callable[..., Any], layout: Layout, *arrays: jax.Array
+) -> tuple[jax.Array, ...]:
+    """Calls ``function(layout, *arrays)``, whose reshapes explicit mesh axes would refuse.
+
+    Its results are sharded like the first array, as far as their shapes allow.
+    """
+    placed = jax.typeof(arrays[0]).sharding
+    if not placed.mesh.explicit_axes:
+        return function(layout, *arrays)
+    whole = fit(placed, layout.parts)
+    shard = dataclasses.replace(
+        layout,
+        shape=whole.shard_shape(layout.shape),
+        blocks_per_row=whole.shard_shape(layout.meta_shape)[layout.axis],
+    )
+    results = jax.shard_map(
+        functools.partial(function, shard),
+        mesh=placed.mesh,
+        in_specs=whole.spec,
+        out_specs=whole.spec,
+        axis_names=explicit_names(placed.mesh),
+        check_vma=False,
+    )(*(jax.sharding.reshard(array, whole) for array in arrays))
+    return tuple(jax.sharding.reshard(array, fit(placed, array.shape)) for array in results)
 
 
 def _specs(x: Operands, shardings: Operands, mesh: Any, batch: int) -> Operands:

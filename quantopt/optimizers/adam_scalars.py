@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 
 from quantopt._engine import checks
@@ -124,7 +125,10 @@ class AdamOptions:
     def direction(self, storage: Storage, backend: BackendName) -> FusedOptimizer:
         """Returns this variant's direction."""
         rule = rules.Adam(bool(self.belief), bool(self.amsgrad))
-        return FusedOptimizer(rule, self.scalars, storage, backend)
+        twin = optax.ScaleByBeliefState if self.belief else optax.ScaleByAdamState
+        if self.amsgrad:  # Optax's maximum is of corrected moments.
+            twin = optax.ScaleByAmsgradState if self.corrected_max else None
+        return FusedOptimizer(rule, self.scalars, storage, backend, optax_state=twin)
 
 
 def _precise_rho(b2: Any, t: jax.Array, rho: jax.Array) -> jax.Array:

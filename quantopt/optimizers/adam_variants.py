@@ -225,7 +225,8 @@ def openai_adam(
     names = [name for name in schedules.__all__ if name.startswith("warmup_")]
     if schedule not in names:
         raise ValueError(f"schedule must be one of {names}, got {schedule!r}.")
-    checks.non_negative(warmup=warmup, e=e, l2=l2)
+    checks.non_negative(e=e, l2=l2)
+    checks.share_of_training(warmup=warmup)
     checks.positive(t_total=t_total)
     checks.flags(vector_l2=vector_l2)
     if vector_l2 and checks.is_zero(l2):

@@ -23,9 +23,15 @@ from quantopt.optimizers.scaling import rate_and_decay, with_scaling
 def _direction(
     b1: ArrayLike, b2: ArrayLike, storage: Storage, backend: BackendName, sign: bool = True
 ) -> FusedOptimizer:
-    checks.fractions(b1=b1, b2=b2)
+    checks.shares(b1=b1, b2=b2)
     scalars = rules.Lion.Scalars(b1, 1 - b1, b2, 1 - b2)
-    return FusedOptimizer(rules.Lion(sign), lambda count: scalars, storage, backend)
+    return FusedOptimizer(
+        rules.Lion(sign),
+        lambda count: scalars,
+        storage,
+        backend,
+        optax_state=optax.ScaleByLionState,
+    )
 
 
 @optimizer(

@@ -16,7 +16,7 @@ from quantopt.optimizers import inject
 Builder = Callable[..., optax.GradientTransformationExtraArgs]
 _Builder = TypeVar("_Builder", bound=Builder)
 
-_FLOAT_DTYPE = "The dtype of a first moment that is kept as floats. It raises with codes."
+_FLOAT_DTYPE = "The dtype of the first moment, in the leaves that keep it as floats."
 _SHARED_ARGUMENTS = {
     "learning_rate": "Step size, a number or a schedule.",
     "b1": "Share of the first moment carried to the next step.",

@@ -32,7 +32,9 @@ def _direction(
             decay, jnp.where(count == 0, 1.0, 1.0 - value_at(dampening, count))
         )
 
-    return FusedOptimizer(rules.Momentum(bool(nesterov)), scalars, storage, backend)
+    return FusedOptimizer(
+        rules.Momentum(bool(nesterov)), scalars, storage, backend, optax_state=optax.TraceState
+    )
 
 
 @optimizer(
@@ -74,7 +76,7 @@ def sgd(
         learning_rate, weight_decay, mask, "decoupled" if weight_decay is None else "coupled"
     )
     if momentum is not None:
-        checks.fractions(momentum=momentum)
+        checks.decays(momentum=momentum)
         return with_scaling(_direction(momentum, nesterov, dampening, storage, backend), scaling)
     for name, value, is_set in [
         ("nesterov", nesterov, nesterov),
@@ -123,6 +125,6 @@ def trace(
         >>> round(float(optax.apply_updates(params, updates)[0]), 3)
         4.0
     """
-    checks.fractions(decay=decay)
+    checks.decays(decay=decay)
     storage = Storage(codec, accumulator_dtype, "accumulator_dtype", paged, shardings)
     return _direction(decay, nesterov, dampening, storage, backend).transformation()

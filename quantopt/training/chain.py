@@ -6,6 +6,7 @@ from typing import Any
 
 import optax
 
+from quantopt import rounding
 from quantopt._engine import checks
 
 
@@ -26,6 +27,8 @@ def chain(*transformations: optax.GradientTransformation) -> optax.GradientTrans
         raise ValueError("chain needs at least one transformation.")
     for i, tx in enumerate(transformations):
         checks.transformation(f"Argument {i} of chain", tx)
+    if len(transformations) > 1 and rounding.is_rounding(transformations[0]):
+        raise ValueError("round_stochastically() has no effect on gradients. Put it last.")
     plain = optax.chain(*transformations)
 
     def update(

@@ -27,9 +27,11 @@ OPTIMIZERS = [name for name, accepted in ACCEPTED.items() if "backend" in accept
 NOT_NUMBERS = [(TypeError, value) for value in ("0.9", True, 0.5j, np.ones(2))]
 FRACTION = [(ValueError, value) for value in (-0.1, 1.0, 1.5, np.nan)] + NOT_NUMBERS
 NON_NEGATIVE = [(ValueError, value) for value in (-1e-8, np.inf, np.nan)] + NOT_NUMBERS
+FINITE = NON_NEGATIVE[1:]
 BAD = {
-    **dict.fromkeys(["b1", "b2", "momentum", "decay", "dampening"], FRACTION),
-    **dict.fromkeys(["learning_rate", "weight_decay", "eps", "eps_root"], NON_NEGATIVE),
+    **dict.fromkeys(["b1", "b2", "dampening"], FRACTION),
+    **dict.fromkeys(["eps", "eps_root"], NON_NEGATIVE),
+    **dict.fromkeys(["learning_rate", "weight_decay", "momentum", "decay"], FINITE),
     **{
         key: [(ValueError, jnp.int8), (ValueError, "wide")]
         for key in ["mu_dtype", "accumulator_dtype"]
@@ -60,13 +62,15 @@ def trace_step(tx, path="update", grads=PARAMS, state=None, params=PARAMS, **ext
 )
 def test_bad_argument(name, argument):
     for error, value in BAD[argument]:
+        if "lion" in name and value is FRACTION[1][1]:
+            continue  # Lion has no bias correction, so a beta of 1 is fine.
         with pytest.raises(error, match=rf"^{argument}\b"):
             build(name, **{argument: value})
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_zero_is_a_valid_number(name):
-    zeros = {key: 0 for key in ACCEPTED[name] if BAD.get(key) in (FRACTION, NON_NEGATIVE)}
+    zeros = {key: 0 for key in ACCEPTED[name] if BAD.get(key) in (FRACTION, NON_NEGATIVE, FINITE)}
     params, _ = trace_step(build(name, **zeros))
     assert params["head"]["kernel"].shape == (64, 256)
 
@@ -83,8 +87,6 @@ def test_an_unknown_name_lists_the_valid_ones(argument, valid):
 @pytest.mark.parametrize(
     ("name", "kwargs", "message"),
     [
-        ("lion8bit", {"mu_dtype": jnp.bfloat16}, "mu_dtype.*float state"),
-        ("sgd8bit", {"accumulator_dtype": jnp.bfloat16}, "accumulator_dtype.*float state"),
         ("sgd", {"nesterov": True, "dampening": 0.1}, "nesterov.*dampening"),
         ("sgd", {"momentum": None, "nesterov": True}, "nesterov.*momentum"),
         ("sgd", {"momentum": None, "dampening": 0.1}, "dampening.*momentum"),

@@ -59,10 +59,19 @@ def test_encodings_and_line_ends_give_the_same_text(tmp_path, encoding, newline)
     assert lm.read_text(path) == TEXT
 
 
-def test_windows_quotes_survive(tmp_path):
+@pytest.mark.parametrize(
+    ("line", "encoding", "end"),
+    [
+        ("He said “5 € is enough”, and left.\n", "cp1252", b""),
+        ("Мороз и солнце; день чудесный! Ещё ты дремлешь, друг прелестный.\n", "cp1251", b""),
+        ("Мороз и солнце; день чудесный!\n", "utf-8", "я".encode()[:1]),
+    ],
+    ids=["windows quotes", "cp1251", "cut inside a character"],
+)
+def test_other_texts_survive(tmp_path, line, encoding, end):
     path = tmp_path / "text.txt"
-    path.write_text("“5 €”", "cp1252")
-    assert lm.read_text(path) == "“5 €”"
+    path.write_bytes((100 * line).encode(encoding) + end)
+    assert lm.read_text(path) == 100 * line
 
 
 def error_of(monkeypatch, capsys, *arguments):
@@ -80,7 +89,7 @@ def error_of(monkeypatch, capsys, *arguments):
         pytest.param(b"One long line, said over and over again.\n" * 999, "too short", id="echo"),
         pytest.param(gzip.compress(TEXT.encode()), "not plain text", id="gzip"),
         pytest.param(bytes(9999), "not plain text", id="zeros"),
-        pytest.param(codecs.BOM_UTF16_LE + b"odd", "not plain text", id="cut-short"),
+        pytest.param(codecs.BOM_UTF16_LE + b"odd", "too short", id="cut-short"),
     ],
 )
 def test_unusable_text_is_explained(tmp_path, monkeypatch, capsys, content, message):

@@ -1,10 +1,14 @@
 """convert_state moves a job without losing its moments or its step count."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from cases import assert_close, assert_identical, normal
+from every_optax import EVERY_OPTAX, with_extras
 from recorded import Recording
 
 import quantopt
@@ -172,3 +176,54 @@ def test_nothing_is_lost_or_misread():
     ]:
         with pytest.raises(ValueError, match=message):
             convert_state(state, tx, params)
+
+
+def test_each_link_keeps_its_own_count():
+    def chain(lib):
+        return optax.chain(lib.scale_by_adam(), lib.scale_by_lion(), optax.scale_by_schedule(RATE))
+
+    links = zip(chain(optax).init(PARAMS), (7, 20, 3), strict=True)
+    state = tuple(link._replace(count=jnp.int32(count)) for link, count in links)
+    assert [link.count for link in convert_state(state, chain(quantopt), PARAMS)] == [7, 20, 3]
+    with pytest.raises(ValueError, match=r"\[7, 3\] steps.*count=7"):
+        convert_state(state[::2], quantopt.adam8bit(RATE), PARAMS)
+
+
+def test_a_bitsandbytes_state_without_a_leaf_warns():
+    saved = {"state": {0: {"step": 900, "state1": np.ones(3), "state2": np.ones(3)}}}
+    with pytest.warns(UserWarning, match=r"no entry for params\[1\]"):
+        convert_state(saved, quantopt.adam(1.0), [jnp.ones(3), jnp.ones(4)])
+
+
+# Those whose moments are the same averages as one of ours, whatever they then do with them.
+SAME_MOMENTS = {
+    "adam": {"adam", "adamw", "nadam", "nadamw", "radam", "lamb", "yogi", "optimistic_adam_v2"},
+    "adabelief": {"adabelief", "acprop"},
+    "amsgrad": {"amsgrad"},
+    "lion": {"lion"},
+    "sgd": {"sgd"},
+}
+
+
+@pytest.mark.parametrize("name", EVERY_OPTAX)
+def test_every_optax_state_continues_with_the_same_step_or_is_refused(name):
+    source, params = EVERY_OPTAX[name](), {"w": jnp.asarray(normal((4, 6)))}
+    update = jax.jit(lambda tx, g, s: with_extras(tx, g, s, params), static_argnums=0)
+    grads, state = [{"w": 1e-3 * normal((4, 6), i)} for i in range(4)], source.init(params)
+    for g in grads[:3]:
+        state = update(source, g, state)[1]
+    expected = update(source, grads[3], state)[0]
+    assert_identical(update(source, grads[3], convert_state(state, source, params))[0], expected)
+
+    targets = {family: getattr(quantopt, family)(1e-2) for family in SAME_MOMENTS}
+    targets |= {"sgd": quantopt.sgd(1e-2, 0.9), "maximum": quantopt.adam(1e-2, amsgrad=True)}
+    for family, tx in targets.items():
+        try:
+            with warnings.catch_warnings(action="error", category=UserWarning):
+                converted = convert_state(state, tx, params)
+        except (ValueError, UserWarning):
+            assert name != family
+            continue
+        assert name in SAME_MOMENTS.get(family, ()), family
+        if name == family:
+            assert_close(update(tx, grads[3], converted)[0], expected)

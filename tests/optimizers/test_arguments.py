@@ -42,7 +42,8 @@ def options_of(name):
 
 
 def base(name):
-    return {key: value for key, value in BASE.items() if key in options_of(name)}
+    values = BASE | ({"warmup": 0.1} if "openai" in name else {})  # There it is a share.
+    return {key: value for key, value in values.items() if key in options_of(name)}
 
 
 def build(name, **changes):

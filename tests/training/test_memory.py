@@ -146,11 +146,24 @@ def test_memory_report_counts_each_leaf():
     assert report.quantized_fraction == 64 / 65
     float_state = jax.eval_shape(optax.chain(optax.ema(0.9), quantopt.adam(0.1)).init, params)
     assert report.float32_nbytes == nbytes(float_state)
-    _, first, second, total = str(report).splitlines()
+    _, average, first, second, total = str(report).splitlines()
+    assert average.split() == ["0/ema/dense/kernel", "(64,", "1024)", "float32", "262,144"]
     assert first.split() == ["dense/kernel", "(64,", "1024)", "8bit", "135,168"]
     assert second.startswith("dense/bias")
     assert f"{report.nbytes:,} bytes" in total
-    assert "98.5% of the values are quantized" in total
+    assert "98.5% of the moments' values are quantized" in total
+
+
+def test_memory_report_compares_with_what_optax_really_holds():
+    params = {"a": spec(64, 1024, dtype=jnp.bfloat16), "b": spec(8192)}
+    ours, twin = (
+        jax.eval_shape(optax.MultiSteps(tx, 4).init, params)
+        for tx in (quantopt.adam(0.1, codec="4bit"), optax.adam(0.1))
+    )
+    report = quantopt.memory_report(ours, params)
+    assert report.optax_nbytes == nbytes(twin) + 1  # Our format tag.
+    assert [leaf.name for leaf in report.others] == ["acc_grads/a", "acc_grads/b"]
+    assert f"{report.optax_nbytes:,} that Optax takes" in str(report)
 
 
 def test_memory_report_of_a_large_model_fits_a_screen():

@@ -6,9 +6,11 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import hashlib
 import importlib.metadata
 import importlib.resources
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -23,6 +25,7 @@ from quantopt.ops.step import StepSpec, write_output
 TARGET = "quantopt_step"
 _LIBRARY = "libquantopt_cpu.so"
 _NAN_SIGN = -128
+_UNTRIED_JAX = (0, 13)  # Earlier releases are known to accept the handler.
 
 
 class Library(NamedTuple):
@@ -49,6 +52,14 @@ def _library_path() -> str:
     return path
 
 
+def _digest_of_sources() -> str | None:
+    """Returns what CMakeLists.txt computes, or ``None`` outside a checkout."""
+    folder = Path(__file__).parents[1] / "csrc"
+    sources = sorted([*folder.glob("*.cc"), *folder.glob("*.h")])
+    digests = "".join(hashlib.sha256(source.read_bytes()).hexdigest() for source in sources)
+    return hashlib.sha256(digests.encode()).hexdigest() if sources else None
+
+
 @functools.cache
 def load() -> Library:
     """Registers the handler, once."""
@@ -59,9 +70,13 @@ def load() -> Library:
             "Clang) and reinstall quantopt; in a source checkout, use `pip install -e .`",
         )
     try:
-        # With the back end already up, a refused handler raises here and not at JAX's start.
-        jax.local_devices(backend="cpu")
         library = ctypes.CDLL(path)
+        library.QuantoptSources.restype = ctypes.c_char_p
+        if _digest_of_sources() not in (None, library.QuantoptSources().decode()):
+            raise RuntimeError("it was built from other sources than this checkout's")
+        if jax.__version_info__ >= _UNTRIED_JAX:
+            # With the back end already up, a refused handler raises here and not at JAX's start.
+            jax.local_devices(backend="cpu")
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.QuantoptStep), platform="cpu")
     except (OSError, AttributeError, RuntimeError) as error:
         return Library(
@@ -136,3 +151,6 @@ BACKEND = Backend(
     device_problem=_device_problem,
     rule_problem=_rule_problem,
 )
+
+if jax.__version_info__ < _UNTRIED_JAX:
+    load()  # A serialized executable needs the handler, and traces nothing that would register it.

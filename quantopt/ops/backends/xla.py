@@ -16,6 +16,7 @@ from quantopt.ops.backends.base import Backend, Target
 from quantopt.ops.codec import packing
 from quantopt.ops.codec.layout import Layout, ceil_div
 from quantopt.ops.operands import Operands, Results
+from quantopt.ops.ordering import in_a_branch
 from quantopt.ops.step import Blocks, StepSpec, block_step
 from quantopt.ops.stochastic import flat_index
 
@@ -82,12 +83,10 @@ def _step_in_chunks(spec: StepSpec, x: Operands, on_cpu: bool) -> Results:
             metas=take(held.metas, 2),
         )
         window = _Window((rows, values), 1, blocks, layout.bits, block)
-        step = functools.partial(
-            _step_blocks, spec, layout=window, leaf=layout, corner=(row, column)
-        )
+        step = functools.partial(_step_blocks, spec, part, window, layout, (row, column))
         # If the reads of the old arrays were fused into the writes, XLA would copy those arrays
         # whole for every chunk. So the chunk is finished first.
-        new = _in_a_branch(step, part) if on_cpu else lax.optimization_barrier(step(part))
+        new = in_a_branch(step, x.step_count) if on_cpu else lax.optimization_barrier(step())
         return Results(
             put(held.moments, new.moments, 1),
             put(held.metas, new.metas, 2),
@@ -106,13 +105,6 @@ def _step_in_chunks(spec: StepSpec, x: Operands, on_cpu: bool) -> Results:
     new = _sweep(layout.segments, height, band, Results(flat.moments, flat.metas, **first))
     like = spec.result_types(x)
     return jax.tree.map(lambda array, old: array.reshape(old.shape), new, like)
-
-
-def _in_a_branch(step: Callable[[Operands], Results], x: Operands) -> Results:
-    """Stands in for a barrier, which JAX 0.10 drops too early on a CPU."""
-    always = x.step_count != np.uint32(0xFFFFFFFF)  # The count stops at 2**31 - 1.
-    step = jax.jit(step)
-    return lax.cond(always, step, lambda x: jax.tree.map(jnp.zeros_like, step(x)), x)
 
 
 def _sweep(

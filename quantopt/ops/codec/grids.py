@@ -20,6 +20,9 @@ from quantopt.ops.codec.kinds import MomentKind
 HUGE = np.float32(2.0**126)
 """Magnitudes from here up count as infinite, which leaves room to add a knee."""
 
+GRID_OF_ZEROS = np.uint32(1 << 24 | 1)
+"""A valid metadata word. Only state that has never been stepped has a word of zero."""
+
 _MANTISSA = 23
 _STEP_SHIFT = 4  # Metadata holds step / 16, in 24 bits.
 _MAX_STEP = 0xFFFFFF << _STEP_SHIFT

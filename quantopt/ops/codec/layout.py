@@ -106,6 +106,11 @@ class Layout:
         return 1 << (ceil_div(self.segment, self.blocks_per_segment) - 1).bit_length()
 
     @property
+    def parts(self) -> Shape:
+        """For each axis, the number of equal parts that no block straddles."""
+        return self._with_row(self.segments_per_row)
+
+    @property
     def segment_bytes(self) -> int:
         """Bytes of codes in a segment."""
         return ceil_div(self.segment * self.bits, 8)

@@ -56,3 +56,13 @@ set_target_properties(quantopt_cpu PROPERTIES PREFIX lib SUFFIX .so)
 target_include_directories(quantopt_cpu SYSTEM PRIVATE "${jaxlib}/include")
 target_link_libraries(quantopt_cpu PRIVATE kernels)
 install(TARGETS quantopt_cpu LIBRARY DESTINATION quantopt/ops)
+
+# A digest of the sources, by which a checkout refuses a library that was built from others.
+file(GLOB sources CONFIGURE_DEPENDS *.cc *.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
+foreach(source IN LISTS sources)
+  file(SHA256 "${source}" digest)
+  string(APPEND digests "${digest}")
+endforeach()
+string(SHA256 digest "${digests}")
+target_compile_definitions(quantopt_cpu PRIVATE "QUANTOPT_SOURCES=\"${digest}\"")

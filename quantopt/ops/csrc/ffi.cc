@@ -330,4 +330,7 @@ extern "C" const char* QuantoptRules() {
   return names.c_str();
 }
 
+// A digest of the sources, from CMakeLists.txt.
+extern "C" const char* QuantoptSources() { return QUANTOPT_SOURCES; }
+
 #pragma GCC visibility pop

@@ -15,8 +15,10 @@ _Class = TypeVar("_Class", bound=type)
 
 
 def saved_state(cls: _Class) -> _Class:
-    """Makes pickles name a state class through ``quantopt.state``, a path that never changes."""
+    """Makes pickles and exports name a state class by ``quantopt.state``, which never moves."""
     cls.__module__ = "quantopt.state"
+    name = f"{cls.__module__}.{cls.__name__}"
+    jax.export.register_namedtuple_serialization(cls, serialized_name=name)
     return cls
 
 

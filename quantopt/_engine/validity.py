@@ -1,0 +1,70 @@
+"""Looks at stored values for signs that they were cast, padded or written under another codec."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from quantopt._engine.moments import StoredMoments, our_states, shapes_by_path
+from quantopt._engine.paging import to_device
+from quantopt._engine.trees import leaf_name
+from quantopt.ops.codec import grids, packing
+from quantopt.ops.codec.kinds import MomentKind
+from quantopt.ops.codec.layout import Layout
+from quantopt.ops.sharding import on_whole_blocks
+from quantopt.state import read_count
+
+_RESTORE = (
+    "Restore the checkpoint as it was saved, with the optimizer and the shapes that it had. Then "
+    "change its codec with quantopt.convert_state, or its shapes with quantopt.map_moments."
+)
+_LEAST_KNEE = 32  # Below it a grid can be wider than its values.
+_STRAY_SHARE = 0.01
+
+
+def check_values(state: optax.OptState, params: optax.Params) -> None:
+    """Raises for the first leaf of a quantopt optimizer's state that no step could write."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
+        raise TypeError(
+            "This needs the state's values, so call it outside jit. Inside, quantopt.decode_state "
+            "reads the moments and quantopt.map_moments changes them."
+        )
+    shapes = shapes_by_path(params)
+    for each in our_states(state):
+        stored = StoredMoments(each, shapes)
+        for i, path in stored.leaves():
+            layout, (values, metas) = stored.layout(i, path), to_device(stored.arrays(i))
+            kind = next(iter(stored.rule.moments.values()))
+            if problem := _problem(layout, kind, values, metas, int(read_count(each))):
+                raise ValueError(f"State for {leaf_name(path)} {problem}. {_RESTORE}")
+
+
+def _problem(
+    layout: Layout | None, kind: MomentKind, values: list[Any], metas: list[Any], count: int
+) -> str | None:
+    if layout is None:
+        return "holds codes that were cast to floats" if any(m.any() for m in metas) else None
+    if not any(array.any() for array in values + metas):
+        lost = f"is empty after {count} steps, as when floats are cast to codes"
+        return f"{lost} (if it is meant to be, map_moments can write its zeros)" if count else None
+    if not all((grids.Grid.unpack(meta).step > 0).all() for meta in metas):
+        return "has blocks without a grid, as when it is padded or cast"
+    if kind.signed and _stray_share(values[0], metas[0], layout, kind) > _STRAY_SHARE:
+        return "has codes that do not belong to their blocks, as when it is resized or edited"
+    return None
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _stray_share(codes: jax.Array, meta: jax.Array, layout: Layout, kind: MomentKind) -> jax.Array:
+    """A signed grid ends at its block's peak. Returns the share of blocks where no code is near."""
+
+    def strays(layout: Layout, codes: jax.Array, meta: jax.Array) -> tuple[jax.Array]:
+        peak = jnp.abs(packing.split_codes(codes, layout, kind)).max(-1).reshape(meta.shape)
+        usual = grids.Grid.unpack(meta).knee >= _LEAST_KNEE
+        return (usual & (peak < kind.top_code(layout.bits) - 1),)
+
+    return on_whole_blocks(strays, layout, codes, meta)[0].mean()

@@ -1,0 +1,23 @@
+"""Makes XLA finish one piece of work before it starts on the next, which bounds temporaries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_Result = TypeVar("_Result")
+
+
+def in_a_branch(work: Callable[[], _Result], count: jax.Array) -> _Result:
+    """Returns ``work()``, from a branch that is always taken.
+
+    A barrier would do, but JAX 0.10 drops barriers too early on a CPU. ``count`` is a step count.
+    It stops at 2**31 - 1, which the compiler cannot know.
+    """
+    always, work = count.astype(jnp.uint32) != np.uint32(0xFFFFFFFF), jax.jit(work)
+    return lax.cond(always, work, lambda: jax.tree.map(jnp.zeros_like, work()))
