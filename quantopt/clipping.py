@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax import lax
 from jax.typing import ArrayLike
 
 from quantopt._engine import checks, notes
 from quantopt._engine.trees import Flat, as_float_array
+from quantopt.ops.ordering import in_a_branch
 from quantopt.ops.reductions import sum_of_squares
 
 HISTORY = 100
@@ -120,7 +124,16 @@ def clip_by_percentile(percentile: ArrayLike) -> optax.GradientTransformationExt
         limits = jnp.sort(history)[:, index]
         clips = finite & (limits > 0) & (squares > limits)
         factors = jnp.sqrt(jnp.where(clips, limits, 1.0) / jnp.where(clips, squares, 1.0))
-        clipped = [None if g is None else notes.scale(g, factors[i]) for i, g in enumerate(grads)]
+        indices = list(np.arange(len(grads), dtype=np.int32))
+        if isinstance(steps, jax.core.Tracer):
+            # With constant indices, XLA would compile a kernel for each leaf to pick its factor.
+            indices = in_a_branch(functools.partial(list, indices), steps)
+        clipped = [
+            None
+            if g is None
+            else notes.scale(g, lax.dynamic_index_in_dim(factors, i, keepdims=False))
+            for g, i in zip(grads, indices, strict=True)
+        ]
         return flat.rebuild(clipped), PercentileState(steps, history)
 
     return optax.GradientTransformationExtraArgs(init, update)

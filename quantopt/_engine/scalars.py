@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -60,7 +59,7 @@ class StepScalars:
         self._unscale = 1 / checks.loss_scale(
             scaling.loss_scale if loss_scale is None else loss_scale
         )
-        self._skip = functools.reduce(jnp.logical_or, (skip.when for skip in skips), False)
+        self._skip = jnp.array([skip.when for skip in skips]).any() if skips else False
         self._plain: dict[bool, jax.Array] = {}
         # Each entry also holds its factor, so that no other array can take that identity.
         self._scaled: dict[tuple[bool, int], tuple[jax.Array, jax.Array]] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -88,7 +88,7 @@ class Blocks(NamedTuple):
     bits: int
     number: jax.Array
     position: jax.Array
-    index: jax.Array | None
+    index: jax.Array | None  # type: ignore[assignment]
     valid: jax.Array | None = None
     axis: int | tuple[int, ...] = -1
 
@@ -105,11 +105,11 @@ def block_step(
 def gradient(spec: StepSpec, scalars: Sequence[jax.Array], x: Operands) -> jax.Array:
     """Returns the gradient as the rule sees it."""
     shared = split_scalars(scalars)[0]
-    g = shared.grad_scale * x.grad.astype(jnp.float32)
+    g = x.grad.astype(jnp.float32) * shared.grad_scale
     if not spec.coupled_decay:
         return g
     assert x.param is not None
-    return g + shared.l2 * x.param.astype(jnp.float32)
+    return g + x.param.astype(jnp.float32) * shared.l2
 
 
 def step_moments(
@@ -139,7 +139,7 @@ def write_output(
     direction: jax.Array,
     x: Operands,
     index: jax.Array | None = None,
-) -> dict[str, jax.Array]:
+) -> dict[str, Any]:
     """Returns the output's arrays. A skipped step's update means nothing: its wrapper drops it."""
     shared = split_scalars(scalars)[0]
     arrays = spec.output.compute(shared, direction, x, index)

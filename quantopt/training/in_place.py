@@ -111,5 +111,6 @@ def _update(
     """Outside ``jit`` nothing can be donated, and inside another ``in_place`` that one decides."""
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((grads, state, params)))
     if not traced or recording.current():
-        return (*tx.update(grads, state, params, **extra), {})
+        updates, state = tx.update(grads, state, params, **extra)
+        return updates, state, {}
     return TracedUpdate.of(tx, grads, state, params, extra).run()

@@ -115,8 +115,8 @@ int main() {
           const Output third = type == Type::kFloat32 ? Output::kNothing : Output::kUpdate;
           for (Output output : {Output::kDirection, Output::kParameter, third}) {
             uint64_t hash = Run(*rule, bits, segment, block, type, output, false);
-            std::printf("%s bits %d, blocks of %d in %d, type %d, output %d: %016llx\n",
-                        rule->name, bits, int(block), int(segment), int(type), int(output),
+            std::printf("%s bits %d, blocks of %d in %d, type %d, output %d: %016llx\n", rule->name,
+                        bits, int(block), int(segment), int(type), int(output),
                         static_cast<unsigned long long>(hash));
           }
         }

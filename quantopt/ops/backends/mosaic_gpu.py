@@ -109,7 +109,7 @@ def _step(spec: StepSpec, target: Target, x: Operands) -> Results:
             unsafe_no_auto_barriers=True,  # There is no shared memory.
             approx_math=True,
         ),
-        interpret=plgpu.InterpretGPUParams() if target.interpret else None,
+        interpret=plgpu.InterpretGPUParams() if target.interpret else None,  # type: ignore[attr-defined]
         kernel_name=f"quantopt_{spec.rule.name}",
     )()
     return jax.tree.map(lambda ref, like: jax.freeze(ref).reshape(like.shape), results, types)

@@ -89,7 +89,7 @@ class Adam(Rule):
         v = s.b2 * old[1] + s.gain2 * (surprise * surprise)
         if self.belief:
             v += s.v_floor
-        new = (m, v, _maximum(old[2], s.max_weight * v)) if self.amsgrad else (m, v)
+        new = (m, v, _maximum(old[2], v * s.max_weight)) if self.amsgrad else (m, v)
         # A weight of zero leaves v out even where it has overflowed.
         square = s.v_weight * jnp.where(s.v_weight == 0, jnp.zeros_like(v), new[-1])
         return (s.m_weight * m + s.g_weight * g) / (jnp.sqrt(square + s.eps_root) + s.eps), new
