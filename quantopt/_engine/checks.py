@@ -89,7 +89,7 @@ def share_of_training(**values: Any) -> None:
     for name, value in values.items():
         if not 0 <= (known(name, value) or 0) <= 1:
             raise ValueError(
-                f"{name} is a share of the training steps, from 0 to 1, got {value}. Divide a "
+                f"{name} must be a share of the training steps, from 0 to 1, got {value}. Divide a "
                 "number of steps by their total."
             )
 
@@ -100,7 +100,7 @@ def steps(**values: Any) -> None:
     for name, value in values.items():
         if 0 < (known(name, value) or 0) < 1:
             raise ValueError(
-                f"{name} is a number of steps, got {value}. Multiply a share by their total."
+                f"{name} must be a number of steps, got {value}. Multiply a share by their total."
             )
 
 

@@ -65,6 +65,9 @@ def _stray_share(codes: jax.Array, meta: jax.Array, layout: Layout, kind: Moment
     def strays(layout: Layout, codes: jax.Array, meta: jax.Array) -> tuple[jax.Array]:
         peak = jnp.abs(packing.split_codes(codes, layout, kind)).max(-1).reshape(meta.shape)
         usual = grids.Grid.unpack(meta).knee >= _LEAST_KNEE
-        return (usual & (peak < kind.top_code(layout.bits) - 1),)
+        top = kind.top_code(layout.bits)
+        if kind is MomentKind.SIGN:  # Saved states exist whose steps were rounded up by an eighth.
+            top = top * 8 // 9
+        return (usual & (peak < top - 1),)
 
     return on_whole_blocks(strays, layout, codes, meta)[0].mean()

@@ -62,7 +62,7 @@ def test_encodings_and_line_ends_give_the_same_text(tmp_path, encoding, newline)
 @pytest.mark.parametrize(
     ("line", "encoding", "end"),
     [
-        ("He said “5 € is enough”, and left.\n", "cp1252", b""),
+        ("He said “five € is enough” and left.\n", "cp1252", b""),
         ("Мороз и солнце; день чудесный! Ещё ты дремлешь, друг прелестный.\n", "cp1251", b""),
         ("Мороз и солнце; день чудесный!\n", "utf-8", "я".encode()[:1]),
     ],

@@ -32,6 +32,7 @@ from cases import (
     step,
 )
 from jax import lax
+from kernel_cases import QUICK
 
 import quantopt
 from quantopt._engine.optimizer import FusedOptimizer
@@ -88,6 +89,14 @@ RAGGED = {
 }
 
 
+def leaves_for(case):
+    """Compiling the oracle is slow, so a variant of a rule takes one leaf, and the next another."""
+    if case.core or case.name == "sgd-nesterov":
+        return RAGGED
+    name = list(RAGGED)[rules.ALL.index(case.rule) % len(RAGGED)]
+    return {name: RAGGED[name]}
+
+
 @functools.cache
 def trained(case, codec):
     """Returns the next gradients and a state, after gradients that span several decades."""
@@ -95,9 +104,11 @@ def trained(case, codec):
     def spread(g):
         return (g * np.exp(1.5 * normal(g.shape[1:], 9))).astype(g.dtype)
 
-    grads = jax.tree.map(spread, noise_like(RAGGED, steps=7))
+    grads = jax.tree.map(spread, noise_like(leaves_for(case), steps=7))
     before = run(
-        case.make(codec=codec, backend="cpu"), RAGGED, jax.tree.map(lambda g: g[1:], grads)
+        case.make(codec=codec, backend="cpu"),
+        leaves_for(case),
+        jax.tree.map(lambda g: g[1:], grads),
     )
     return jax.tree.map(lambda g: g[0], grads), before.state
 
@@ -110,7 +121,8 @@ def both_paths(case, codec, backend):
         params, state_in_place = quantopt.apply_gradients(tx, *args)
         return updates, params, state, state_in_place
 
-    return jax.device_get(jax.jit(both)(*trained(case, codec), RAGGED))
+    args = *trained(case, codec), leaves_for(case)
+    return jax.device_get(jax.jit(both).lower(*args).compile(QUICK)(*args))
 
 
 oracle = functools.cache(functools.partial(both_paths, backend="xla"))
@@ -150,7 +162,7 @@ def assert_one_code_apart(actual, expected, name, leaf, kind):
 )
 def test_kernel_agrees_with_xla(case, codec, isa):
     ours, theirs = both_paths(case, codec, "cpu"), oracle(case, codec)
-    for leaf, array in RAGGED.items():
+    for leaf, array in leaves_for(case).items():
         tolerance = max(float(jnp.finfo(array.dtype).eps), 2e-6)
         assert_close(ours[0][leaf], theirs[0][leaf], tolerance)
         assert_close(ours[1][leaf], theirs[1][leaf], tolerance)

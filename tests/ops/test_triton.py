@@ -207,8 +207,8 @@ def test_xla_temporaries_stay_small():
 
 @pytest.mark.parametrize("wrap", ["vmap", "shard_map", "explicit mesh"])
 def test_another_platforms_step_is_traced_only_for_an_export(wrap, monkeypatch):
-    tx, traced, original = quantopt.adamw8bit(1e-3), [], xla.step
-    monkeypatch.setattr(xla, "step", lambda *args: traced.append(args) or original(*args))
+    tx, traced, original = quantopt.adamw8bit(1e-3), [], xla._step_blocks
+    monkeypatch.setattr(xla, "_step_blocks", lambda *args: traced.append(args) or original(*args))
     mesh, rows = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,)), jax.P("x")
     param = np.ones((2, 40, 136 + len(wrap)), np.float32)  # A shape that nothing has traced yet.
     if wrap != "vmap":

@@ -94,6 +94,8 @@ def test_every_argument_acts_or_raises(name, monkeypatch):
         if key == "backend":
             program = jax.jit(tx.update).trace(PARAMS, tx.init(PARAMS), PARAMS).lower().as_text()
             assert "quantopt_step" not in program
+        elif key.endswith("_dtype"):
+            assert jnp.bfloat16 in [leaf.dtype for leaf in jax.tree.leaves(tx.init(PARAMS))]
         elif key == "shardings":
             assert "shard_map" in str(jax.make_jaxpr(tx.update)(PARAMS, tx.init(PARAMS), PARAMS))
         elif key in ("paged", "is_paged"):

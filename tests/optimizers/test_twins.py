@@ -37,8 +37,9 @@ import quantopt
 PARAMS = make_params()
 GRADS = noise_like(PARAMS, steps=100)
 LEAF, LEAF_GRADS = PARAMS["dense"]["kernel"], GRADS["dense"]["kernel"]
+_WITHOUT_MOMENTS = "apply_if_finite", "chain", "clip_by_global_norm", "schedules"
 OPTIMIZERS = [name for name in quantopt.__all__ if hasattr(optax, name.removesuffix("8bit"))]
-OPTIMIZERS = [name for name in OPTIMIZERS if name not in ("chain", "schedules")]
+OPTIMIZERS = [name for name in OPTIMIZERS if name not in _WITHOUT_MOMENTS]
 
 
 @functools.cache
