@@ -109,7 +109,7 @@ TABLE = [
 CASES = [case for case in TABLE if case.twin]
 BY_NAME = {case.name: case for case in TABLE}
 OPTIMIZERS = {case.ours.__name__: case.minimizes for case in TABLE if case.minimizes}
-BY_RULE = {case.rule: case for case in sorted(reversed(TABLE), key=lambda case: case.core)}
+BY_RULE = {case.rule: case for case in TABLE[::-1]} | {c.rule: c for c in TABLE if c.core}
 CORE = [case for case in CASES if case.core]
 
 
