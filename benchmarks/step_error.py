@@ -63,6 +63,9 @@ CASES = [
     Case("Adam, b2 = 0.999", "adam", ADAM, target=0.5),
     Case("Adam, b2 = 0.95", "adam", ADAM | {"b2": 0.95}),
     Case(f"Adam, b2 = 0.999; {SPIKE}", "adam", ADAM, target=0.5, spike=True),
+    Case("AMSGrad", "amsgrad", ADAM),
+    Case("RAdam", "radam", ADAM),
+    Case("AdaBelief", "adabelief", ADAM),
     Case("SGD, momentum 0.9", "sgd", {"momentum": 0.9}),
     Case("Lion: share of signs that differ", "lion", LION, measure=differing_signs),
 ]

@@ -10,7 +10,7 @@ import optax
 from jax.tree_util import KeyPath
 
 from quantopt._engine import misuse, recording
-from quantopt._engine.trees import Flat, leaf_name
+from quantopt._engine.trees import Flat, leaf_name, leaf_seed
 from quantopt.ops import stochastic
 
 
@@ -48,7 +48,9 @@ def _update(
             return update
         old = param.astype(jnp.float32)
         exact = old + update.astype(jnp.float32)
-        new = stochastic.round_to(exact, param.dtype, state.steps.astype(jnp.uint32))
+        new = stochastic.round_to(
+            exact, param.dtype, state.steps.astype(jnp.uint32), seed=leaf_seed(path)
+        )
         result = jnp.where(jnp.isfinite(old), (new - old).astype(update.dtype), update)
         if (origin := recording.origin_of(update)) and origin.call.param is param:
             recording.pass_on(result, origin._replace(rounded=True))

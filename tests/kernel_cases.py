@@ -78,6 +78,8 @@ def steps_of(rule):
         )
         if not coded and x.moments:
             x = x._replace(moments=(x.moments[0].astype(dtype), *x.moments[1:]))
+        if output.rounds_stochastically:
+            x = x._replace(seed=np.uint32(0xFFFFFF00))
         if jax.tree.leaves(spec.result_types(x)):
             specs.append(spec)
             inputs.append(x if spec.reads_param else x._replace(param=None))

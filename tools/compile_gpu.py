@@ -104,6 +104,7 @@ def instructions(sample: bool) -> Iterator[Check]:
                 *[Spec(shape, dtype)] * 2,
                 tuple(Spec(shape, kind.dtype(8)) for kind in kinds),
                 (Spec(layout.meta_shape, jnp.uint32),) * len(kinds),
+                None,
             ]
         )
         kernel = gpu_kernels.kernels_for(H100)[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.tree_util import KeyPath
 
 from quantopt._engine.paging import Pager
 from quantopt._engine.storage import LeafStorage
+from quantopt._engine.trees import leaf_seed
 from quantopt.ops import call, stochastic
 from quantopt.ops.backends.base import BackendName
 from quantopt.ops.operands import Operands, Results
@@ -103,14 +104,15 @@ class LeafStep:
     def _run(self, output: Output, x: Operands, pager: Pager) -> Results:
         spec = self.spec(output)
         param = _for_kernel(x.param) if spec.reads_param and x.param is not None else None
-        x = x._replace(grad=_for_kernel(x.grad), param=param)
+        seed: Any = leaf_seed(self.path) if output.rounds_stochastically else None
+        x = x._replace(grad=_for_kernel(x.grad), param=param, seed=seed)
         kernel = functools.partial(call.step_leaf, spec, backend=self.backend, placed=self.placed)
         return pager.run(kernel, x) if self.paged else kernel(x)
 
     def _finish_in_xla(self, outputs: list[Output], x: Operands, pager: Pager) -> Results:
         """Has the kernel write the direction, and makes ``outputs`` of that in jax.numpy."""
         new = self._run(Direction(), x, pager)
-        direction = new.update
+        direction, x = new.update, x._replace(seed=jnp.asarray(leaf_seed(self.path)))
         if _update_dtype(x.grad, x.param) == jnp.float64:
             direction = direction.astype(jnp.float64)
         for output in outputs:

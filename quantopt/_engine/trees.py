@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -35,6 +36,11 @@ def _unboxed(tree: Any, paths: list[KeyPath]) -> list[KeyPath]:
 def leaf_name(path: KeyPath) -> str:
     """Returns a leaf's name for messages, such as ``params['head']['kernel']``."""
     return "params" + keystr(path)
+
+
+def leaf_seed(path: KeyPath) -> np.uint32:
+    """Returns a number for a leaf that is the same in every process and under every wrapper."""
+    return np.uint32(zlib.crc32(short_name(path).encode()))
 
 
 def short_name(path: KeyPath) -> str:

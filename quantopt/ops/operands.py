@@ -44,6 +44,7 @@ class Operands(NamedTuple):
         param: The parameter, or ``None`` if this step does not read it.
         moments: Each moment's float values or codes.
         metas: Each moment's metadata. It is empty for float moments.
+        seed: A uint32 of the leaf's own, so that no two leaves round their outputs alike.
     """
 
     scalars: jax.Array
@@ -52,6 +53,14 @@ class Operands(NamedTuple):
     param: jax.Array | None
     moments: Arrays
     metas: Arrays
+    seed: jax.Array | None = None
+
+    def map_values(self, function: Callable[[Any], Any]) -> Operands:
+        """Applies ``function`` to each array that has something for every value or block."""
+        fields = ("grad", "param", "moments", "metas")
+        return self._replace(
+            **{name: jax.tree.map(function, getattr(self, name)) for name in fields}
+        )
 
     @property
     def layout(self) -> Layout:

@@ -139,7 +139,7 @@ class Update(Output):
         update = to_update(shared, direction, x.param if self.decays else None)
         if self.rounds_stochastically:
             salt = stochastic.UPDATE_SALT
-            update = stochastic.round_to(update, self.dtype, x.step_count, index, salt)
+            update = stochastic.round_to(update, self.dtype, x.step_count, index, salt, x.seed)
         return {"update": update.astype(self.dtype)}
 
 
@@ -174,7 +174,7 @@ class Parameter(Output):
         update = to_update(shared, direction, x.param if self.decays else None)
         new = x.param.astype(update.dtype) + update
         if self.stochastic:
-            new = stochastic.round_to(new, x.param.dtype, x.step_count, index)
+            new = stochastic.round_to(new, x.param.dtype, x.step_count, index, seed=x.seed)
         return {"param": new.astype(x.param.dtype)}
 
 

@@ -103,8 +103,7 @@ def _specs(x: Operands, shardings: Operands, mesh: Any, batch: int) -> Operands:
             if name in _take((*split[axis], name), parts[axis], mesh):
                 split[axis] += (name,)
                 break
-    specs = jax.tree.map(lambda _: _spec(split), x)
-    return specs._replace(scalars=_spec(split[:batch]), step_count=_spec(split[:batch]))
+    return jax.tree.map(lambda _: _spec(split[:batch]), x).map_values(lambda _: _spec(split))
 
 
 def per_shard(
@@ -273,11 +272,10 @@ def _without_specs(x: Operands, given: Any, batch: int) -> Operands | None:
     cuts = zip(x.grad.shape, local, _parts(x, batch), strict=True)
     if any(length and parts % (whole // length) for whole, length, parts in cuts):
         return None
-    for array in (x.scalars, x.step_count):
+    for array in jax.tree.leaves((x.scalars, x.step_count, x.seed)):
         if array.sharding.shard_shape(array.shape)[:batch] != local[:batch]:
             return None
-    ins = jax.tree.map(lambda _: chosen, x)
-    return ins._replace(scalars=given.scalars, step_count=given.step_count)
+    return given.map_values(lambda _: chosen)
 
 
 def _rule(spec: StepSpec, x: Operands, spares: list[jax.Array]) -> str:
@@ -295,6 +293,7 @@ def _rule(spec: StepSpec, x: Operands, spares: list[jax.Array]) -> str:
         lead,
         *map(axes, jax.tree.leaves((x.grad, x.param, x.moments, x.metas))),
     ]
+    ins += [lead] * (x.seed is not None)
     ins += [axes(spare, "spare") for spare in spares]
     outs = map(axes, jax.tree.leaves(_of_results(spec, x, x)))
     return f"{', '.join(ins)} -> {', '.join(outs)}"

@@ -30,13 +30,16 @@ def round_to(
     count: jax.Array,
     index: jax.Array | None = None,
     salt: np.uint32 = PARAMETER_SALT,
+    seed: jax.Array | np.uint32 | None = None,
 ) -> jax.Array:
     """Returns, still as float32, one of the two nearest values of ``dtype``, with mean ``x``.
 
     Each element's draws are a Weyl sequence in the uint32 ``count``, from a start hashed from its
-    ``index``. That needs no key, and repeated steps average out sooner than with white noise.
+    ``index`` and its leaf's ``seed``. That needs no key, and repeated steps average out sooner
+    than with white noise.
     """
-    mixed = (flat_index(x.shape) if index is None else index) * WEYL
+    index = flat_index(x.shape) if index is None else index
+    mixed = (index if seed is None else index + seed) * WEYL
     draw = (mixed ^ (mixed >> np.uint32(15))) * GOLDEN + count * salt
     dropped = 23 - jnp.finfo(dtype).nmant
     size = jnp.abs(x)

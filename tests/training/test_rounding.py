@@ -99,3 +99,18 @@ def test_the_one_pass_step_needs_three_bytes_a_parameter():
         train.lower(params, jax.eval_shape(tx.init, params), params).compile().memory_analysis()
     )
     assert memory.temp_size_in_bytes < 4096 and memory.output_size_in_bytes < 3.04 * params.size
+
+
+def test_leaves_draw_apart_and_back_ends_draw_alike():
+    params = [jnp.ones(4096, jnp.bfloat16)] * 4
+
+    def went_down(backend, wrap):
+        sgd = quantopt.sgd8bit(2.0**-9, 0.9, backend=backend)  # Half of the last place below 1.
+        tx = wrap(optax.chain(sgd, quantopt.round_stochastically()))
+        step = jax.jit(lambda p: optax.apply_updates(p, tx.update(p, tx.init(p), p)[0]))
+        return np.array([leaf < 1 for leaf in step(params)])
+
+    found = went_down("cpu", quantopt.in_place)
+    assert_identical(found, went_down("xla", quantopt.in_place))
+    assert_identical(found, went_down("cpu", lambda tx: tx))
+    assert np.abs(np.corrcoef(found) - np.eye(4)).max() < 0.1

@@ -25,7 +25,7 @@ from quantopt.ops.operands import Operands, Results
 from quantopt.ops.step import Blocks, StepSpec, block_step
 
 PROVED = (0, 12, 1)
-"""The JAX whose PTX for this kernel is checked. Mosaic's API changes with every minor version."""
+"""The JAX whose PTX for this kernel is checked. Mosaic's API changes from release to release."""
 
 _THREADS = 128
 
@@ -39,7 +39,7 @@ def _device_problem(target: Target) -> str | None:
 def _unproved(target: Target) -> str | None:
     if jax.__version_info__ < PROVED:
         return _device_problem(target)
-    if jax.__version_info__[:2] > PROVED[:2]:
+    if jax.__version_info__[:3] > PROVED:
         return f"Mosaic GPU is untested on JAX {jax.__version__} (backend='pallas' tries it)"
     if target.capability < (8, 0):
         return f"JAX does not promise Mosaic GPU on the {target.kind} (backend='pallas' tries it)"
@@ -170,6 +170,7 @@ def _kernel(
         param=None if old.param is None else memory.load(old.param, *values),
         moments=tuple(memory.load(ref, *codes) for ref in old.moments),
         metas=tuple(memory.load(ref, *words) for ref in old.metas),
+        seed=None if old.seed is None else old.seed[0],
     )
     result = held.call(maths, scalars, x, number, cell)
     for name in spec.output.arrays(old):

@@ -54,7 +54,9 @@ def _step_float16(spec: StepSpec, target: Target, x: Operands) -> Results:
     """TPUs have no float16 of their own, so the kernel works on float32 copies."""
     wide = jax.tree.map(lambda a: a.astype(jnp.float32) if a.dtype == jnp.float16 else a, x)
     inner = dataclasses.replace(spec, output=Direction(over_gradient=True))
-    new = _step(inner, target, wide if inner.reads_param else wide._replace(param=None))
+    new = _step(
+        inner, target, wide._replace(param=wide.param if inner.reads_param else None, seed=None)
+    )
     moments = tuple(m.astype(was.dtype) for m, was in zip(new.moments, x.moments, strict=True))
     return Results(moments, new.metas, **write_output(spec, list(x.scalars), new.update, x))
 
@@ -65,13 +67,10 @@ def _step(spec: StepSpec, target: Target, x: Operands) -> Results:
 
     windows = Windows.of(x.tiling)
     per_byte, lag = 8 // windows.layout.bits, int(windows.halo > 0)
-    views = jax.tree.map(
-        lambda array: array.reshape(windows.batch, windows.rows, -1),
-        x._replace(scalars=None, step_count=None),  # type: ignore[arg-type]
-    )
+    views = x.map_values(lambda array: array.reshape(windows.batch, windows.rows, -1))
     views = views._replace(
-        scalars=x.scalars,
         step_count=x.step_count.astype(jnp.int32).reshape(1),
+        seed=None if x.seed is None else x.seed.astype(jnp.int32).reshape(1),
         metas=tuple(meta.mT for meta in views.metas),
     )
     types = spec.result_types(views)
@@ -88,7 +87,9 @@ def _step(spec: StepSpec, target: Target, x: Operands) -> Results:
         return jax.tree.leaves(each)
 
     reads = specs(views, lambda j: jnp.minimum(j, windows.count - 1))
-    reads[:2] = [pl.BlockSpec(memory_space=pltpu.SMEM)] * 2
+    for i, array in enumerate(jax.tree.leaves(views)):
+        if array.ndim == 1:
+            reads[i] = pl.BlockSpec(memory_space=pltpu.SMEM)
     # A short block is read and written at full length, so there is room past the last column.
     height = (1 + lag) * windows.width + ceil_div(windows.layout.block, LANES) * LANES
     dtypes = [jnp.float32, *[jnp.int32 if x.metas else jnp.float32] * len(x.moments)]
@@ -138,6 +139,7 @@ def _kernel(spec: StepSpec, windows: Windows, tree: Any, *refs: Any) -> None:
     turn = pl.program_id(2)
     x = old._replace(
         step_count=old.step_count[0].astype(jnp.uint32),
+        seed=None if old.seed is None else old.seed[0].astype(jnp.uint32),
         grad=old.grad[...],
         param=None if old.param is None else old.param[...],
     )

@@ -63,10 +63,9 @@ def step(spec: StepSpec, x: Operands, target: Target) -> Results:
     def view(array: jax.Array) -> jax.Array:
         return array.reshape(layout.segments, -1)
 
-    views = jax.tree.map(view, x._replace(scalars=None, step_count=None, metas=()))  # type: ignore[arg-type]
-    views = views._replace(
-        scalars=x.scalars,
+    views = x.map_values(view)._replace(
         step_count=x.step_count.reshape(1),
+        seed=None if x.seed is None else x.seed.reshape(1),
         metas=tuple(meta.reshape(blocks) for meta in x.metas),
     )
     tree = jax.tree.structure(views)
@@ -121,6 +120,7 @@ def _kernel(
         None if old.param is None else load(old.param),
         tuple(map(load_moment, old.moments, spec.rule.moments.values())),
         tuple(load(ref, number, exists) for ref in old.metas),
+        None if old.seed is None else old.seed[0],
     )
     position = at.position.astype(jnp.uint32)
     blocks = Blocks(layout.bits, number.astype(jnp.uint32), position, at.index(layout), valid)

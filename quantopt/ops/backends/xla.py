@@ -56,8 +56,7 @@ def _step_in_chunks(spec: StepSpec, x: Operands, on_cpu: bool) -> Results:
     block = layout.block
     # XLA unrolls a loop of one turn, and then holds the temporaries of many leaves at once.
     limit = min(CHUNK_VALUES * (1 if on_cpu else _CHUNKS_IN_LOOP), x.grad.size // 2)
-    flat = x._replace(scalars=None, step_count=None)  # type: ignore[arg-type]
-    flat = jax.tree.map(lambda array: array.reshape(layout.segments, -1), flat)
+    flat = x.map_values(lambda array: array.reshape(layout.segments, -1))
     arrays = spec.output.arrays(x)
     overwritten = {name: each.overwrites for name, each in arrays.items() if each.overwrites}
 

@@ -200,12 +200,18 @@ Problem Prepare(const Options& options, const Buffers& in, const Buffers& out, W
   if (segment < 1 || size % segment) return "segment must divide the gradient's size";
   work.blocks = size ? size / segment * CeilDiv(segment, block) : 0;
 
+  const ffi::AnyBuffer* seed = in.Find("seed");
+  if (seed && (seed->element_type() != ffi::U32 || int64_t(seed->element_count()) != examples)) {
+    return "seed must be one uint32 for each count";
+  }
+
   for (int64_t i = 0; i < examples; ++i) {
     Job& job = work.jobs.emplace_back();
     job.scalars = static_cast<const float*>(numbers->untyped_data()) + i * scalars;
     job.count = static_cast<const uint32_t*>(count->untyped_data())[i];
     job.output = *output;
     job.stochastic = options.stochastic;
+    job.seed = seed ? static_cast<const uint32_t*>(seed->untyped_data())[i] : 0;
     job.large = size >= kLargeValues;
     job.bits = int(options.bits);
     job.segment = segment;

@@ -40,6 +40,7 @@ struct Job {
   Array moments[kMaxMoments];
   Array metas[kMaxMoments];
   bool stochastic;  // Round a 16-bit output without bias.
+  uint32_t seed;    // The leaf's own, for that rounding.
   bool large;       // Its direction would not stay in a core's own cache.
 };
 

@@ -55,9 +55,9 @@ QUANTOPT_INLINE void StepTile(const Job& job, const Tile& tile, Streams& s, Scra
     ToUpdates(shared, shared.shrink != 0 ? s.param : nullptr, s.out, count);
   const uint32_t phase = job.count * (InPlace(job) ? kParameterSalt : kUpdateSalt);
   if (job.stochastic && job.result.type == Type::kBfloat16) {
-    RoundStochastically<Type::kBfloat16>(s.out, tile.start, count, phase);
+    RoundStochastically<Type::kBfloat16>(s.out, tile.start + job.seed, count, phase);
   } else if (job.stochastic && job.result.type == Type::kFloat16) {
-    RoundStochastically<Type::kFloat16>(s.out, tile.start, count, phase);
+    RoundStochastically<Type::kFloat16>(s.out, tile.start + job.seed, count, phase);
   }
   Commit(job.result, tile.start, count, s.out);
 }

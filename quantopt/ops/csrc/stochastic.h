@@ -10,8 +10,8 @@ namespace {
 
 constexpr uint32_t kParameterSalt = 0xBB67AE85, kUpdateSalt = 0x3C6EF373;
 
-// Leaves in `values`, which start at `start` in their leaf, floats that the type holds exactly.
-// `phase` is the step count times a salt.
+// Leaves in `values`, floats that the type holds exactly. `start` is their place in their leaf
+// plus its seed, and `phase` is the step count times a salt.
 template <Type kType>
 void RoundStochastically(float* values, int64_t start, int count, uint32_t phase) {
   constexpr int kDropped = kType == Type::kFloat16 ? 13 : 16;
