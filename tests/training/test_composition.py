@@ -148,8 +148,9 @@ def test_injected_hyperparameters_explain_their_traps():
         optax.inject_hyperparams(quantopt.lion, **options)(1.0, codec=lambda *_: "8bit").init(
             params
         )
-    tx = optax.inject_hyperparams(quantopt.lion, "codec", **options)(1.0, codec=lambda *_: "8bit")
-    assert jax.jit(tx.update)(params, tx.init(params), params)[0][0] == -1
+    tx = optax.inject_hyperparams(quantopt.lion, "codec", **options)
+    tx = tx(1.0, weight_decay=0.0, codec=lambda *_: "8bit")
+    assert (jax.jit(tx.update)(params, tx.init(params), params)[0] == -1).all()
 
 
 @pytest.mark.parametrize("name", quantopt.optimizers.BY_NAME)
