@@ -95,6 +95,8 @@ class Compiled(NamedTuple):
             "mosaic_gpu" in self.hlo
         ):  # It takes each buffer that it uses, in the order of first use.
             parameters = list(range(len(arrays)))
+            if self.x.seed is not None:  # It is read with the other scalars.
+                parameters.insert(2, parameters.pop(len(jax.tree.leaves(self.x)) - 1))
             if self.ptx.count(".param .u64") < len(arrays):
                 parameters.remove(Operands._fields.index("step_count"))
         else:  # Triton takes the operands, the results, and two that it ignores.

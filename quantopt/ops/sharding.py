@@ -257,7 +257,7 @@ def as_compiled(step: Step, spec: StepSpec, x: Operands, batch: int) -> Results:
         else:
             specs = _specs(shapes, given, mesh, batch)
             ins = jax.tree.map(functools.partial(NamedSharding, mesh), specs)
-        outs = jax.tree.leaves(_of_results(spec, x, ins))
+        outs = jax.tree.leaves(_of_results(spec, shapes, ins))
         return mesh, shard_step, outs, (*jax.tree.leaves(ins), *whole.values())
 
     call: Any = custom_partitioning(lambda *arrays: flat_step(*arrays))

@@ -166,11 +166,11 @@ def _kernel(
     x = Operands(
         scalars=None,  # type: ignore[arg-type]
         step_count=old.step_count[0],
+        seed=None if old.seed is None else old.seed[0],
         grad=memory.load(old.grad, *values),
         param=None if old.param is None else memory.load(old.param, *values),
         moments=tuple(memory.load(ref, *codes) for ref in old.moments),
         metas=tuple(memory.load(ref, *words) for ref in old.metas),
-        seed=None if old.seed is None else old.seed[0],
     )
     result = held.call(maths, scalars, x, number, cell)
     for name in spec.output.arrays(old):
