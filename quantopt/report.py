@@ -179,8 +179,7 @@ def memory_report(state: optax.OptState, params: optax.Params | None = None) -> 
     found = [(each, *pair) for each in our_states(state) for pair in _leaves(each)]
     nbytes, optax_nbytes = sum(map(_nbytes, jax.tree.leaves(state))), None
     if params is not None:
-        flat, optax_nbytes = Flat.of(params), nbytes
-        by_path = dict(zip(flat.paths, flat.leaves, strict=True))
+        by_path, optax_nbytes = Flat.of(params).by_path(), nbytes
         for each, path, leaf in found:
             if path not in by_path:
                 raise ValueError(

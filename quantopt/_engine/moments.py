@@ -16,7 +16,7 @@ from quantopt._engine.paging import to_device
 from quantopt._engine.trees import Flat, leaf_name
 from quantopt.ops import rules
 from quantopt.ops.codec.layout import Layout, Shape
-from quantopt.ops.quantized import decode_array, encode_array
+from quantopt.ops.quantized import decode_array
 from quantopt.state import check_format
 
 
@@ -114,13 +114,6 @@ class StoredMoments:
             )
         parts = zip(values, metas, self.rule.moments.values(), strict=True)
         return self.rule.from_coded(tuple(decode_array(c, m, layout, k) for c, m, k in parts))
-
-    def encode(self, moments: Sequence[Any], layout: Layout) -> list[jax.Array]:
-        """Returns the codes of these moments, and then their metadata."""
-        coded = self.rule.to_coded(tuple(jnp.asarray(moment, jnp.float32) for moment in moments))
-        parts = zip(coded, self.rule.moments.values(), strict=True)
-        codes, metas = zip(*(encode_array(x, layout, kind) for x, kind in parts), strict=True)
-        return [*codes, *metas]
 
     def write(self, i: int, arrays: Sequence[Any]) -> None:
         """Replaces a leaf's values or codes, and then as many of its metadata as are given."""

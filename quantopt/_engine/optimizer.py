@@ -18,14 +18,13 @@ from quantopt._engine.leaf import LeafStep
 from quantopt._engine.notes import Notes
 from quantopt._engine.paging import Space
 from quantopt._engine.scalars import Scaling, StepScalars
-from quantopt._engine.storage import CONVERT, LeafStorage, Storage
+from quantopt._engine.storage import CONVERT, LeafStorage, Storage, encode_moments
 from quantopt._engine.trees import Flat, as_float_array, leaf_name, mask_leaves
 from quantopt.ops import backends
 from quantopt.ops.backends.base import BackendName
 from quantopt.ops.codec.grids import GRID_OF_ZEROS
 from quantopt.ops.codec.layout import Layout
 from quantopt.ops.operands import Operands
-from quantopt.ops.quantized import encode_array
 from quantopt.ops.rules import Rule
 from quantopt.state import FORMAT_VERSION, check_format, read_count
 
@@ -113,9 +112,8 @@ class FusedOptimizer:
         if storage.codec is None:
             return list(moments)
         pair = Layout((2,), axis=0, blocks_per_row=1, bits=storage.codec.bits)
-        coded = zip(self.rule.to_coded(moments), self.rule.moments.values(), strict=True)
-        codes, metas = zip(*(encode_array(jnp.full(2, x), pair, k) for x, k in coded), strict=True)
-        return [array[0] for array in codes + metas]
+        arrays = encode_moments(self.rule, [jnp.full(2, moment) for moment in moments], pair)
+        return [array[0] for array in arrays]
 
     def update(
         self,

@@ -26,8 +26,7 @@ class NamedShardings:
     """The user's ``shardings``, by path, since a wrapper may give an optimizer only some leaves."""
 
     def __init__(self, shardings: Shardings) -> None:
-        flat = Flat.of(shardings)
-        self._by_path = dict(zip(flat.paths, flat.leaves, strict=True))
+        self._by_path = Flat.of(shardings).by_path()
         for path, placed in self._by_path.items():
             if placed is not None and not isinstance(placed, NamedSharding):
                 raise TypeError(

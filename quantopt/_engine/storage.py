@@ -18,7 +18,8 @@ from quantopt._engine.placement import NamedShardings, Shardings
 from quantopt._engine.trees import leaf_name
 from quantopt.ops.codec.kinds import MomentKind
 from quantopt.ops.codec.layout import Layout, Shape
-from quantopt.ops.quantized import NAMED_CODECS, Blockwise
+from quantopt.ops.quantized import NAMED_CODECS, Blockwise, encode_array
+from quantopt.ops.rules import Rule
 from quantopt.ops.sharding import varying_axes
 
 Codec = str | Blockwise | Callable[[KeyPath, Any], str | Blockwise]
@@ -242,3 +243,11 @@ def _could_be_cut(shard: Layout, codec: Blockwise, devices: int) -> bool:
 def _coded(codec: Blockwise, layout: Layout, kinds: Sequence[MomentKind]) -> LeafStorage:
     values = tuple(ArraySpec(layout.codes_shape, kind.dtype(layout.bits)) for kind in kinds)
     return LeafStorage(codec, values, ArraySpec(layout.meta_shape, jnp.uint32))
+
+
+def encode_moments(rule: Rule, moments: Sequence[Any], layout: Layout) -> list[jax.Array]:
+    """Returns the codes of a leaf's moments, and then their metadata."""
+    coded = rule.to_coded(tuple(jnp.asarray(moment, jnp.float32) for moment in moments))
+    parts = zip(coded, rule.moments.values(), strict=True)
+    codes, metas = zip(*(encode_array(x, layout, kind) for x, kind in parts), strict=True)
+    return [*codes, *metas]

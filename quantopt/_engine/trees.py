@@ -64,6 +64,10 @@ class Flat:
             _unboxed(tree, [path for path, _ in pairs]), [leaf for _, leaf in pairs], treedef
         )
 
+    def by_path(self) -> dict[KeyPath, Any]:
+        """Returns the leaves under their paths."""
+        return dict(zip(self.paths, self.leaves, strict=True))
+
     def rebuild(self, leaves: list[Any]) -> Any:
         """Returns a tree of this structure."""
         return jax.tree.unflatten(self.treedef, leaves)

@@ -14,6 +14,7 @@ from jax.tree_util import KeyPath
 
 from quantopt._engine import validity
 from quantopt._engine.moments import StoredMoments, is_ours, shapes_by_path
+from quantopt._engine.storage import encode_moments
 from quantopt._engine.trees import Flat
 from quantopt.clipping import HISTORY, PercentileState
 from quantopt.migrate import meaning
@@ -242,7 +243,7 @@ class _Converter:
         stored = StoredMoments(new, self._shapes, _RULES[type(new)])
         for i, path in stored.leaves():
             layout, moments = stored.layout(i, path), read(path)
-            arrays = moments if layout is None else stored.encode(moments, layout)
+            arrays = moments if layout is None else encode_moments(stored.rule, moments, layout)
             stored.write(i, list(map(_like, arrays, itertools.chain(*stored.arrays(i)))))
         return stored.state()
 

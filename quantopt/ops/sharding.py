@@ -137,9 +137,8 @@ def _explicit(step: Step, spec: StepSpec, x: Operands, on_auto_axes: Runner, bat
         return step(x)
     if not mesh.explicit_axes:
         return on_auto_axes(step, spec, x, batch)
-    if (
-        mesh.auto_axes and jax.sharding.get_abstract_mesh().empty
-    ):  # JAX would fail while lowering, with no hint why.
+    if mesh.auto_axes and jax.sharding.get_abstract_mesh().empty:
+        # JAX would fail while lowering, with no hint why.
         raise ValueError(
             f"The mesh has both explicit axes {mesh.explicit_axes} and automatic axes "
             f"{mesh.auto_axes}. Run the step inside `with jax.set_mesh(mesh):`."

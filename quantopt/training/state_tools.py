@@ -21,7 +21,7 @@ from quantopt._engine.moments import (
     shapes_by_path,
 )
 from quantopt._engine.optimizer import FusedOptimizer
-from quantopt._engine.storage import CONVERT, ArraySpec
+from quantopt._engine.storage import CONVERT, ArraySpec, encode_moments
 from quantopt._engine.trees import Flat, leaf_name
 from quantopt.ops import sharding
 from quantopt.ops.codec.layout import Layout
@@ -85,8 +85,7 @@ def map_moments(
     checks.transformation("tx", tx)
     fresh, owners = abstract_init(tx, params)
     _check_same_optimizers(state, fresh)
-    flat, waiting = Flat.of(params), iter(owners)
-    by_path, shapes = dict(zip(flat.paths, flat.leaves, strict=True)), shapes_by_path(params)
+    by_path, shapes, waiting = Flat.of(params).by_path(), shapes_by_path(params), iter(owners)
 
     def edit(state: Any) -> Any:
         stored, owner = StoredMoments(state, shapes), next(waiting)
@@ -133,7 +132,9 @@ def _store(
     like = jax.ShapeDtypeStruct(found[0], jnp.result_type(param))
     storage = owner.storage.for_leaf(path, like, list(owner.rule.moments.values()))
     if codec := storage.codec:
-        arrays = stored.encode(moments, Layout.choose(like.shape, codec.block_size, codec.bits))
+        arrays = encode_moments(
+            stored.rule, moments, Layout.choose(like.shape, codec.block_size, codec.bits)
+        )
     else:
         arrays = [m.astype(spec.dtype) for m, spec in zip(moments, storage.values, strict=True)]
         arrays += [placement.zeros(moments[0], *storage.meta) for _ in stored.metas]
@@ -179,11 +180,11 @@ def check_state(
         ValueError: The state holds float32[8192] at [0].mu, where tx has int8[8192]. ...
     """
     checks.transformation("tx", tx)
-    fresh = abstract_init(tx, params)[0]
+    fresh = Flat.of(abstract_init(tx, params)[0])
     for each in our_states(state):
         check_format(each)
-    found = Flat.of(fresh).match(state, "the state of tx", "this state", CONVERT, name=keystr)
-    pairs = zip(found.paths, found.leaves, Flat.of(fresh).leaves, strict=True)
+    found = fresh.match(state, "the state of tx", "this state", CONVERT, name=keystr)
+    pairs = zip(found.paths, found.leaves, fresh.leaves, strict=True)
     wrong = [(path, a, b) for path, a, b in pairs if not _fits(a, b)]
     if wrong:
         path, *arrays = max(wrong, key=lambda each: getattr(each[2], "size", 0))
@@ -194,8 +195,6 @@ def check_state(
             f"The state holds {ours} at {keystr(path)}, where tx has {theirs}. {CONVERT}"
         )
     validity.check_values(state, params)
-    for each in our_states(state):
-        read_count(each)
 
 
 def _fits(array: Any, expected: Any) -> bool:
@@ -224,8 +223,7 @@ def state_shardings(tx: optax.GradientTransformation, params: optax.Params) -> A
         True
     """
     checks.transformation("tx", tx)
-    flat = Flat.of(params)
-    by_path = {path: p for path, p in zip(flat.paths, flat.leaves, strict=True) if p is not None}
+    by_path = {path: p for path, p in Flat.of(params).by_path().items() if p is not None}
     for path, param in by_path.items():
         if not isinstance(found := getattr(param, "sharding", None), NamedSharding):
             raise TypeError(

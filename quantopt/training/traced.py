@@ -58,8 +58,9 @@ class TracedUpdate:
                 updates, new_state = tx.update(grads, state, params, **extra)
             calls.extend(recorder.calls)
             flat, flat_params = Flat.of(updates), Flat.of(params)
+            lined_up = flat.paths == flat_params.paths
             for i, update in enumerate(flat.leaves):
-                origin = recorder.origins.get(update) if flat.paths == flat_params.paths else None
+                origin = recorder.origins.get(update) if lined_up else None
                 if origin and origin.call.param is flat_params.leaves[i]:
                     final[i] = origin
                 if update is not None:
