@@ -1,7 +1,7 @@
 """Compiles steps for NVIDIA cards, on a machine that needs none, and prints what they cost.
 
-Needs ptxas and cuobjdump on the PATH, and jax-cuda13-plugin and jax-cuda13-pjrt at the version of
-JAX. Nothing runs on a card: every figure is a compiler's count, and the PTX runs in an emulator.
+Needs ptxas, cuobjdump and nvdisasm on the PATH, and jax-cuda13-plugin and jax-cuda13-pjrt at JAX's
+version. Nothing runs on a card: each figure is a compiler's count, and the PTX runs in an emulator.
 """
 
 from __future__ import annotations
