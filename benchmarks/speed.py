@@ -15,6 +15,7 @@ import sys
 from pathlib import Path
 
 import jax
+import more_tables
 import optax
 import peers
 import shapes
@@ -38,6 +39,8 @@ SECTIONS = {
     "steps": tables.steps,
     "model": tables.model,
     "variants": tables.variants,
+    "others": more_tables.others,
+    "backward": more_tables.backward,
     "scaling": tables.scaling,
     "shapes": tables.real_shapes,
     "compile": tables.compile_time,

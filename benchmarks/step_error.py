@@ -66,14 +66,20 @@ CASES = [
     Case("AMSGrad", "amsgrad", ADAM),
     Case("RAdam", "radam", ADAM),
     Case("AdaBelief", "adabelief", ADAM),
+    Case("RMSprop", "rmsprop", {"decay": 0.99, "eps": 1e-8, "eps_in_sqrt": False}),
+    Case("Adagrad", "adagrad", {"initial_accumulator_value": 0.0, "eps": 1e-20}),
+    Case("AdEMAMix", "ademamix", ADAM),
+    Case("LAMB", "lamb", ADAM),
+    Case("LARS", "lars", {}),
+    Case("Muon", "muon", {}),
     Case("SGD, momentum 0.9", "sgd", {"momentum": 0.9}),
     Case("Lion: share of signs that differ", "lion", LION, measure=differing_signs),
 ]
 
 
 def replay(tx: optax.GradientTransformation, streams: Streams) -> Streams:
-    """The updates that ``tx`` makes at each step, with the parameters held at zero."""
-    params = {leaf: np.zeros_like(stream[0]) for leaf, stream in streams.items()}
+    """The updates that ``tx`` makes at each step, with the parameters held at one."""
+    params = {leaf: np.ones_like(stream[0]) for leaf, stream in streams.items()}
 
     def step(state: optax.OptState, grads: optax.Updates) -> tuple[optax.OptState, optax.Updates]:
         updates, state = tx.update(grads, state, params)
@@ -128,7 +134,12 @@ class Peer:
         torch.set_num_threads(1)  # The tensor is too small to share out.
         options: dict[str, Any] = {"weight_decay": 0.0, **case.options}
         if "b1" in options:
-            options["betas"] = options.pop("b1"), options.pop("b2")
+            slow = (0.9999,) if case.rule == "ademamix" else ()
+            options["betas"] = options.pop("b1"), options.pop("b2"), *slow
+        if case.rule == "rmsprop":
+            options = {"alpha": options["decay"], "eps": options["eps"]}
+        if case.rule == "adagrad":  # Optax adds its eps under the root.
+            options["eps"] **= 0.5
         # One tensor steps faster than several, and each leaf is a whole number of blocks.
         rows = [stream.reshape(len(stream), -1, BLOCK) for stream in streams.values()]
         tape = np.concatenate(rows, axis=1)
@@ -146,7 +157,9 @@ class Peer:
         }
 
 
-BASELINE = Peer("bitsandbytes", "8bit", {"adam": "Adam8bit", "sgd": "SGD8bit", "lion": "Lion8bit"})
+# Its 8-bit LAMB and LARS drop the trust ratio, and so compute something else.
+_SAME_IN_BITSANDBYTES = ("Adam", "SGD", "Lion", "RMSprop", "Adagrad", "AdEMAMix")
+BASELINE = Peer("bitsandbytes", "8bit", {n.lower(): f"{n}8bit" for n in _SAME_IN_BITSANDBYTES})
 CONTENDERS: list[Ours | Peer] = [
     Ours("8bit", judged=True),
     BASELINE,
@@ -170,7 +183,8 @@ def score(case: Case, streams: Streams) -> dict[str, list[float] | str]:
     def scored(updates: np.ndarray) -> np.ndarray:
         return updates.reshape(-1, SPIKE_EVERY)[:, 1:] if case.spike else updates
 
-    exact = replay(getattr(optax, case.rule)(1.0, **case.options), streams)
+    twin = getattr(optax, case.rule, None) or getattr(optax.contrib, case.rule)
+    exact = replay(twin(1.0, **case.options), streams)
     results: dict[str, list[float] | str] = {}
     for contender in CONTENDERS:
         try:

@@ -16,14 +16,23 @@ from quantopt.optimizers.adam_variants import (
     radam,
     radam8bit,
 )
+from quantopt.optimizers.ademamix import ademamix, ademamix8bit
 from quantopt.optimizers.lion import lion, lion8bit, scale_by_lion
+from quantopt.optimizers.muon import muon, muon8bit
+from quantopt.optimizers.rms import adagrad, adagrad8bit, rmsprop, rmsprop8bit
 from quantopt.optimizers.sgd import sgd, sgd8bit, trace
+from quantopt.optimizers.trust import lamb, lamb8bit, lars, lars8bit
 from quantopt.report import backend_info, memory_report
 from quantopt.rounding import round_stochastically
+from quantopt.training.accumulation import accumulate
+from quantopt.training.backward import step_in_backward
 from quantopt.training.chain import chain
+from quantopt.training.ema import ema_weights, get_ema_weights
 from quantopt.training.explain import explain
 from quantopt.training.finite import apply_if_finite
 from quantopt.training.in_place import apply_gradients, in_place
+from quantopt.training.master import master_weights
+from quantopt.training.quantized_state import quantize_state
 from quantopt.training.state_tools import check_state, decode_state, map_moments, state_shardings
 
 __version__ = "0.1.0"
@@ -31,12 +40,17 @@ __version__ = "0.1.0"
 __all__ = [
     "Blockwise",
     "QuantizedArray",
+    "accumulate",
     "adabelief",
     "adabelief8bit",
+    "adagrad",
+    "adagrad8bit",
     "adam",
     "adam8bit",
     "adamw",
     "adamw8bit",
+    "ademamix",
+    "ademamix8bit",
     "amsgrad",
     "amsgrad8bit",
     "apply_gradients",
@@ -49,18 +63,30 @@ __all__ = [
     "convert_state",
     "decode_state",
     "dequantize",
+    "ema_weights",
     "explain",
     "from_config",
+    "get_ema_weights",
     "in_place",
+    "lamb",
+    "lamb8bit",
+    "lars",
+    "lars8bit",
     "lion",
     "lion8bit",
     "map_moments",
+    "master_weights",
     "memory_report",
+    "muon",
+    "muon8bit",
     "openai_adam",
     "openai_adam8bit",
     "quantize",
+    "quantize_state",
     "radam",
     "radam8bit",
+    "rmsprop",
+    "rmsprop8bit",
     "round_stochastically",
     "scale_by_adam",
     "scale_by_lion",
@@ -68,5 +94,6 @@ __all__ = [
     "sgd",
     "sgd8bit",
     "state_shardings",
+    "step_in_backward",
     "trace",
 ]

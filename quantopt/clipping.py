@@ -14,9 +14,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from quantopt._engine import checks, notes
+from quantopt._engine.totals import sum_of_squares
 from quantopt._engine.trees import Flat, as_float_array
 from quantopt.ops.ordering import in_a_branch
-from quantopt.ops.reductions import sum_of_squares
 
 HISTORY = 100
 

@@ -18,7 +18,7 @@ from quantopt.ops.backends import cpu
 from quantopt.ops.backends.base import ISA_VARIABLE, Target
 
 _SHOWN_LEAVES = 20
-_LARGE = 4096
+LARGE = 4096
 
 
 def format_table(rows: Sequence[Sequence[str]], last: str = "<") -> list[str]:
@@ -143,7 +143,7 @@ def _leaves(state: Any) -> Iterator[tuple[KeyPath, LeafMemory]]:
         first = trees[0].leaves[i]
         if first is None:
             continue
-        # A first moment is signed, so it is unsigned only where two codes share a byte.
+        # A first moment's dtype is unsigned only where two codes share a byte.
         storage = {"int8": "8bit", "uint8": "4bit"}.get(first.dtype.name, first.dtype.name)
         values = len(names) * math.prod(first.shape) * (2 if storage == "4bit" else 1)
         nbytes = sum(_nbytes(tree.leaves[i]) for tree in trees)
@@ -153,7 +153,7 @@ def _leaves(state: Any) -> Iterator[tuple[KeyPath, LeafMemory]]:
 def _others(state: optax.OptState) -> Iterator[LeafMemory]:
     flat = Flat.of(map_our_states(lambda _: None, state))
     for path, array in zip(flat.paths, flat.leaves, strict=True):
-        if _nbytes(array) and array.size >= _LARGE:
+        if _nbytes(array) and array.size >= LARGE:
             yield LeafMemory(
                 short_name(path), array.shape, str(array.dtype), array.size, _nbytes(array)
             )

@@ -20,6 +20,17 @@ class RoundingState(NamedTuple):
     steps: jax.Array
 
 
+def is_half(name: str, path: KeyPath, param: Any) -> bool:
+    """Whether a parameter has 16 bits. If it has fewer, this raises on behalf of ``name``."""
+    dtype = getattr(param, "dtype", jnp.float32)
+    if jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 16:
+        raise TypeError(
+            f"{name} rounds bfloat16 and float16, but {leaf_name(path)} is {dtype}. Keep the "
+            "weights in 16 bits or more, and cast them for the forward pass."
+        )
+    return dtype in stochastic.HALF_TYPES
+
+
 def _init(params: optax.Params) -> RoundingState:
     return RoundingState(jnp.zeros((), jnp.int32))
 
@@ -34,18 +45,9 @@ def _update(
         )
 
     def rounded(path: KeyPath, update: Any, param: Any) -> Any:
-        dtype = getattr(param, "dtype", jnp.float32)
-        if (
-            update is not None
-            and jnp.issubdtype(dtype, jnp.floating)
-            and jnp.finfo(dtype).bits < 16
-        ):
-            raise TypeError(
-                f"round_stochastically rounds bfloat16 and float16, but {leaf_name(path)} is "
-                f"{dtype}. Keep the weights in 16 bits or more, and cast them for the forward pass."
-            )
-        if update is None or dtype not in stochastic.HALF_TYPES:
+        if update is None or not is_half("round_stochastically", path, param):
             return update
+        misuse.check_rounded_once(path, update, "round_stochastically")
         old = param.astype(jnp.float32)
         exact = old + update.astype(jnp.float32)
         new = stochastic.round_to(
@@ -54,7 +56,7 @@ def _update(
         result = jnp.where(jnp.isfinite(old), (new - old).astype(update.dtype), update)
         if (origin := recording.origin_of(update)) and origin.call.param is param:
             recording.pass_on(result, origin._replace(rounded=True))
-        misuse.ROUNDED.add(result, True)
+        misuse.ROUNDED.add(result, "round_stochastically")
         return result
 
     flat = Flat.of(updates)

@@ -13,10 +13,28 @@ import jax
 import jax.numpy as jnp
 
 from quantopt.ops.rules.adam import AdamState, AmsgradState
+from quantopt.ops.rules.ademamix import AdemamixState
+from quantopt.ops.rules.average import AverageState
 from quantopt.ops.rules.lion import LionState
-from quantopt.ops.rules.sgd import DescentState, TraceState
+from quantopt.ops.rules.rms import AdagradState, RmsState
+from quantopt.ops.rules.sgd import DescentState, TraceState, UpdateTraceState
+from quantopt.ops.rules.store import PositiveField, SignedField
 
-__all__ = ["FORMAT_VERSION", "AdamState", "AmsgradState", "DescentState", "LionState", "TraceState"]
+__all__ = [
+    "FORMAT_VERSION",
+    "AdagradState",
+    "AdamState",
+    "AdemamixState",
+    "AmsgradState",
+    "AverageState",
+    "DescentState",
+    "LionState",
+    "PositiveField",
+    "RmsState",
+    "SignedField",
+    "TraceState",
+    "UpdateTraceState",
+]
 
 FORMAT_VERSION = 1
 """``format`` holds this many bytes of this value: a shape can be checked while tracing."""

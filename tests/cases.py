@@ -40,7 +40,7 @@ class Case:
     name: str
     ours: Callable[..., optax.GradientTransformation]
     twin: Callable[..., optax.GradientTransformation] | None
-    rule: rules.Rule
+    rule: rules.Rule | None
     kwargs: dict[str, Any]
     core: bool = False
     minimizes: dict[str, Any] | None = None
@@ -66,6 +66,7 @@ _RATE = optax.warmup_cosine_decay_schedule(0.0, 1e-2, 10, 100, 1e-3)
 _DECAY = optax.linear_schedule(0.5, 0.0, 80)
 _PREFIX = {"dense": True, "scale": False}  # A prefix of `make_params()`.
 _BRISK = {"learning_rate": 0.05}
+_FADING = {"learning_rate": optax.linear_schedule(0.02, 0, 1500)}
 _OPENAI = _BRISK | {"schedule": "warmup_linear", "warmup": 0.1, "t_total": 1500}
 _LION, _ADAM = rules.Lion(), rules.Adam()
 _MOMENTUM, _NESTEROV = rules.Momentum(), rules.Momentum(nesterov=True)
@@ -104,12 +105,23 @@ TABLE = [
     Case("adabelief-amsgrad", quantopt.adabelief, None, rules.Adam(belief=True, amsgrad=True),
          {"learning_rate": 1e-2, "amsgrad": True}),
     Case("openai_adam", quantopt.openai_adam, None, _ADAM, _OPENAI, minimizes=_OPENAI),
+    Case("ademamix", quantopt.ademamix, optax.contrib.ademamix, rules.Ademamix(),
+         {"learning_rate": 1e-2, "b3": 0.99, "weight_decay": 0.1},
+         minimizes=_FADING | {"b3": 0.95}),
+    Case("rmsprop", quantopt.rmsprop, optax.rmsprop, rules.Rms(),
+         {"learning_rate": 1e-2, "initial_scale": 0.5}, minimizes=_FADING),
+    Case("adagrad", quantopt.adagrad, optax.adagrad, rules.Rms(adagrad=True),
+         {"learning_rate": 1e-2}, minimizes={"learning_rate": 0.5}),
+    # These take several stages, so test_staged_twins.py compares them with their twins.
+    Case("lamb", quantopt.lamb, None, None, {}, minimizes=_FADING),
+    Case("lars", quantopt.lars, None, None, {}, minimizes=_FADING | {"trust_coefficient": 0.1}),
+    Case("muon", quantopt.muon, None, None, {}, minimizes=_BRISK),
 ]
 # fmt: on
 CASES = [case for case in TABLE if case.twin]
 BY_NAME = {case.name: case for case in TABLE}
 OPTIMIZERS = {case.ours.__name__: case.minimizes for case in TABLE if case.minimizes}
-BY_RULE = {case.rule: case for case in TABLE[::-1]} | {c.rule: c for c in TABLE if c.core}
+BY_RULE = {c.rule: c for c in TABLE[::-1] if c.rule} | {c.rule: c for c in TABLE if c.core}
 CORE = [case for case in CASES if case.core]
 
 

@@ -12,10 +12,12 @@ from quantopt.ops.backends import xla
 from quantopt.ops.codec import packing
 from quantopt.ops.codec.layout import Layout
 from quantopt.ops.operands import Operands, SharedScalars
-from quantopt.ops.outputs import Direction, Nothing, Parameter, Update
+from quantopt.ops.outputs import Direction, Master, Nothing, Parameter, Update
 from quantopt.ops.step import StepSpec
 
 RULES = rules.ALL
+WITHOUT_OPTIMIZER = [rules.Average(), rules.Store(), rules.Store(signed=False)]
+"""The rules that are only a stage of something larger."""
 QUICK = {"xla_backend_optimization_level": 0}
 DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
 # Shapes and block sizes: short last blocks, a tile's padding, merged axes, a block over a tile.
@@ -31,6 +33,10 @@ _SHARED = SharedScalars(grad_scale=0.5, l2=0.01, rate=0.1, shrink=0.001)
 SCALARS = {
     rules.Descent: [],
     rules.Lion: [0.9, 0.1, 0.99, 0.01],
+    rules.Average: [0.9, 0.1, 0.99, 0.01],
+    rules.Store: [],
+    rules.Rms: [0.9, 0.1, 2.0, 1e-6, 1e-3, 0.0],
+    rules.Ademamix: [0.9, 0.1, 0.99, 0.01, 0.999, 0.001, 1.5, 0.5, 2.0, 1e-6, 1e-3],
     rules.Momentum: [0.9, 1.0],
     rules.Adam: [0.9, 0.1, 0.99, 0.01, 1.5, 0.1, 2.0, 1e-6, 1e-3, 1e-5, 1.2],
 }
@@ -40,6 +46,7 @@ def operands(rule, shape, block_size, dtype=jnp.float32, bits=8):
     """Returns a step from random state, with NaN and infinities among its gradients."""
     rng = np.random.default_rng(0)
     grad = normal(shape, 1)
+    grad = np.abs(grad) if rule == rules.Store(signed=False) else grad
     grad.flat[[3, 40, 77, -1]] = np.nan, np.inf, -np.inf, 0
     kinds = rule.moments.values()
     moments = tuple(normal(shape, 3 + i) ** (1 if k.signed else 2) for i, k in enumerate(kinds))
@@ -66,6 +73,9 @@ def steps_of(rule):
         shape, block_size = next(layouts)
         x = operands(rule, shape, coded and block_size, dtype, coded)
         output = Parameter(stochastic=dtype != jnp.float32 and coded != 4)
+        if in_place and dtype != jnp.float32 and (coded == 4) == (dtype == jnp.bfloat16):
+            output = Master()
+            x = x._replace(correction=(normal(shape, 9) * 40).clip(-128, 127).astype(np.int8))
         if not in_place:
             update = Update(np.dtype(dtype), decays=coded != 4, over_gradient=coded == 8)
             output = {jnp.float32: Direction(), jnp.float16: Nothing()}.get(dtype, update)
@@ -107,9 +117,11 @@ def assert_agree(actual, expected):
         assert (a.shape, a.dtype) == (e.shape, e.dtype)
         if e.dtype == np.uint32:
             assert (a != e).sum() <= e.size // 50
+        elif e is expected.correction:
+            assert ((a.astype(int) - e + 1) % 256 > 2).mean() < 0.01
         elif jnp.issubdtype(e.dtype, jnp.integer):
             if values is not None and a.shape == values.shape:
-                assert np.abs(a.astype(int) - e).max() <= 1
+                assert ((a.astype(int) - e + 1) % 256).max() <= 2
             else:  # Two codes a byte, in two's complement.
                 assert max((((a >> n) - (e >> n) + 1) % 16).max() for n in (0, 4)) <= 2
             assert (a != e).mean() < 0.01

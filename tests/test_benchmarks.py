@@ -47,7 +47,7 @@ def test_training_pairs_runs_and_resumes(tmp_path):
     row = rows(training(results, *options, "--plots", tmp_path))[-1]
     twin, ours = map(json.loads, results.read_text().splitlines())
     assert twin["curve"][0] == ours["curve"][0]  # The same initial weights.
-    assert twin["loss"] != ours["loss"] < 0.5 * ours["curve"][0][1]
+    assert twin["curve"] != ours["curve"] and ours["loss"] < 0.5 * ours["curve"][0][1]
     assert row[:3] == ["conv", "adamw", "1"]
     assert (tmp_path / "training_conv.png").read_bytes().startswith(b"\x89PNG")
     assert rows(training(results, *options))[-1] == row

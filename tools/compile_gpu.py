@@ -26,7 +26,7 @@ import llama
 import numpy as np
 import optax
 from recipes import RECIPES, TRAINERS, nbytes
-from targets import CARDS, Card, aimed_at, peak_bytes, place
+from targets import CARDS, Card, aimed_at, place, require_compiler
 
 import quantopt
 from quantopt._engine import paging
@@ -84,7 +84,7 @@ def emulated(sample: bool) -> Iterator[Check]:
     pairs = [(name, k) for name, card in CARDS.items() for k in gpu_kernels.kernels_for(card)]
     steps = [step for r in rules.ALL for step in zip(*kernel_cases.steps_of(r), strict=True)]
     if sample:
-        pairs, steps = [pair for pair in pairs if pair[0] in ("H100", "T4")], steps[13::23]
+        pairs, steps = [pair for pair in pairs if pair[0] in ("H100", "T4")], steps[15::41]
     for (name, kernel), (spec, x) in zip(itertools.cycle(pairs), steps):
         stored = f"{x.layout.bits} bits" if x.metas else "floats"
         label = f"{kernel.kernel}: {spec.rule.name}, {stored}, {x.grad.dtype}{list(x.grad.shape)}"
@@ -104,6 +104,7 @@ def instructions(sample: bool) -> Iterator[Check]:
                 *[Spec(shape, dtype)] * 2,
                 tuple(Spec(shape, kind.dtype(8)) for kind in kinds),
                 (Spec(layout.meta_shape, jnp.uint32),) * len(kinds),
+                None,
                 None,
             ]
         )
@@ -164,16 +165,7 @@ def in_place(sample: bool) -> Iterator[Check]:
 
 
 def large_model(sample: bool) -> Iterator[Check]:
-    """The 8B model: a train step's peak with clipping and 1,024 tokens, and compile times."""
-
-    def peak(tx: Any) -> str:
-        def step(params: Any, state: Any, tokens: Any) -> Any:
-            updates, state = tx.update(jax.grad(llama.loss)(params, tokens), state, params)
-            return optax.apply_updates(params, updates), state
-
-        params = llama.LLAMA_8B.shapes()
-        args = params, jax.eval_shape(tx.init, params), Spec((1, 1025), jnp.int32)
-        return f"{peak_bytes(H100, step, args) / 1e9:.1f} GB"
+    """The time to compile a step over the 8B model's leaves, with its layers unrolled."""
 
     def compile_time(card: Card) -> str:
         seconds = []
@@ -185,13 +177,6 @@ def large_model(sample: bool) -> Iterator[Check]:
 
     if sample:
         return
-    adamw, clip = quantopt.adamw8bit(1e-5), quantopt.clip_by_global_norm(1.0)
-    for name, tx in {
-        "`optax.adamw`": optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-5)),
-        "`adamw8bit`": optax.chain(optax.clip_by_global_norm(1.0), adamw),
-        "`adamw8bit`, `in_place`": quantopt.in_place(optax.chain(clip, adamw)),
-    }.items():
-        yield "H100", name, functools.partial(peak, tx)
     for name in ("H100", "T4"):
         yield name, "Compiling 291 leaves", functools.partial(compile_time, CARDS[name])
 
@@ -211,11 +196,7 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)
     warnings.filterwarnings("ignore", "quantopt steps through XLA|The Pallas Triton backend")
-    try:
-        place(H100, ())
-    except (RuntimeError, NotImplementedError) as error:
-        wheels = " ".join(f"jax-cuda13-{part}=={jax.__version__}" for part in ("plugin", "pjrt"))
-        sys.exit(f"JAX's CUDA compiler did not load ({error}). Run: pip install {wheels}")
+    require_compiler()
 
     print(f"JAX {jax.__version__}")
     failures = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import sys
 import unittest.mock
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -91,13 +92,25 @@ def place(card: Card, tree: Any, memory: str = "device") -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
 
-def peak_bytes(card: Card, step: Callable[..., Any], args: Sequence[Any]) -> int:
-    """Returns the memory that a step needs with its first two arguments donated."""
+def require_compiler() -> None:
+    """Ends the program with the command to run, unless JAX can compile for a card."""
+    try:
+        place(CARDS["H100"], ())
+    except (RuntimeError, NotImplementedError) as error:
+        wheels = " ".join(f"jax-cuda13-{part}=={jax.__version__}" for part in ("plugin", "pjrt"))
+        sys.exit(f"JAX's CUDA compiler did not load ({error}). Run: pip install {wheels}")
+
+
+def compile_donated(card: Card, step: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """Compiles a step with its first two arguments donated."""
     # Choosing kernels for matrix products takes a real card.
     options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
     with aimed_at(card):
-        lowered = jax.jit(step, donate_argnums=(0, 1)).lower(*place(card, args))
-        used = lowered.compile(options).memory_analysis()
-    assert used is not None
+        return jax.jit(step, donate_argnums=(0, 1)).lower(*place(card, args)).compile(options)
+
+
+def peak_of(compiled: Any) -> int:
+    """Returns the bytes of a compiled step's arguments, results and temporaries."""
+    used = compiled.memory_analysis()
     held = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
     return int(held + used.temp_size_in_bytes)

@@ -131,8 +131,7 @@ def words(lines: list[str], vocabulary: int, context: int) -> Split:
 def subwords(lines: list[str], checkpoint: Path, context: int) -> Split:
     """Evenly spaced passages, in the tokens of a pretrained model."""
     tokenizer = require("tokenizers").Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
-    if hasattr(tokenizer, "compile"):  # Needed since tokenizers 1.0.
-        tokenizer = tokenizer.compile()
+    tokenizer = tokenizer.compile()
 
     def encode(side: list[str]) -> Examples:
         spaced = side[:: 1 + len(side) // _MAX_SUBWORD_PASSAGES]

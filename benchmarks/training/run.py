@@ -70,7 +70,9 @@ def train(args: argparse.Namespace) -> None:
         recipe = dataclasses.replace(task.recipe, steps=args.steps or task.recipe.steps)
         trainer = Trainer(name, problem, recipe)
         for seed, rule, codec in itertools.product(args.seeds, args.rules, args.codecs):
-            peak = args.learning_rate or task.learning_rates[rule]
+            peak = args.learning_rate or task.learning_rates.get(rule)
+            if peak is None:
+                continue
             wanted = (name, rule, codec, seed, trainer.settings(rule, peak))
             runs = results.read(args.results)
             if (

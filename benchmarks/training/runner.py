@@ -23,19 +23,33 @@ RULES: dict[str, dict[str, float]] = {
     "lion": {"weight_decay": 0.1},
     "sgd": {"momentum": 0.9},
     "adamw": {"weight_decay": 0.01},
+    "ademamix": {"weight_decay": 0.01},
+    "muon": {"weight_decay": 0.01, "consistent_rms": 0.2},
 }
 WARMUP_SHARE = 0.1
 MAX_GRADIENT_NORM = 1.0
+
+
+def _hidden_matrices(params: Params) -> dict[str, Any]:
+    """Muon leaves embeddings and the output layer to AdamW, as its authors advise."""
+    return {
+        name: optax.contrib.MuonDimensionNumbers()
+        if getattr(param, "ndim", 0) == 2 and not name.startswith(("wte", "wpe", "head"))
+        else None
+        for name, param in params.items()
+    }
 
 
 def optimizer(rule: str, codec: str, peak: float, steps: int) -> optax.GradientTransformation:
     """Optax's optimizer for the twin, or else quantopt's, with warmup and cosine decay to zero."""
     schedule = optax.warmup_cosine_decay_schedule(0.0, peak, int(WARMUP_SHARE * steps), steps)
     options: dict[str, Any] = dict(RULES[rule])
-    if "weight_decay" in options:
+    if rule == "muon":
+        options["muon_weight_dimension_numbers"] = _hidden_matrices
+    elif "weight_decay" in options:
         options["mask"] = lambda params: jax.tree.map(lambda p: p.ndim > 1, params)
     if codec == TWIN:
-        return getattr(optax, rule)(schedule, **options)
+        return (getattr(optax, rule, None) or getattr(optax.contrib, rule))(schedule, **options)
     return getattr(quantopt, rule)(schedule, **options, codec=codec)
 
 
@@ -45,7 +59,7 @@ class Trainer:
     def __init__(self, task: str, problem: Problem, recipe: Recipe) -> None:
         self.task, self.problem, self.recipe = task, problem, recipe
         self._digest = problem.split.digest()
-        self._loss = jax.jit(self._mean_loss)
+        self._loss = jax.jit(self.mean_loss)
         self._gradient = jax.jit(self._clipped_gradient, donate_argnums=2, keep_unused=True)
         self._optimizer = functools.cache(functools.partial(optimizer, steps=recipe.steps))
 
@@ -96,13 +110,14 @@ class Trainer:
         batches = zip(np.split(inputs, cuts), np.split(targets, cuts), strict=True)
         return sum(len(b[0]) * float(self._loss(params, b)) for b in batches) / len(inputs)
 
-    def _mean_loss(self, params: Params, batch: Examples) -> jax.Array:
+    def mean_loss(self, params: Params, batch: Examples) -> jax.Array:
+        """Cross-entropy, in nats."""
         logits = self.problem.logits(params, batch[0])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1].ravel()).mean()
 
     def _clipped_gradient(self, params: Params, batch: Examples, spent: Params) -> Params:
         del spent  # The last gradients, donated so that these reuse their memory.
-        grads = jax.grad(self._mean_loss)(params, batch)
+        grads = jax.grad(self.mean_loss)(params, batch)
         return optax.clip_by_global_norm(MAX_GRADIENT_NORM).update(grads, optax.EmptyState())[0]
 
 

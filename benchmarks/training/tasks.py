@@ -50,7 +50,10 @@ class Recipe:
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """Each peak in ``learning_rates`` is the better of two for the float32 twin, on seed 100."""
+    """Each peak in ``learning_rates`` is the better of two for the float32 twin, on seed 100.
+
+    AdEMAMix and Muon take AdamW's. A rule that has none is run only with ``--learning-rate``.
+    """
 
     title: str
     load: Callable[[Sources], Problem]
@@ -100,7 +103,7 @@ TASKS = {
         "Word-level transformer from scratch",
         _language_model,
         Recipe(800, 8, held_out=1536, curve_held_out=128, curve_points=10, held_out_batch=16),
-        {"lion": 3e-4, "sgd": 0.1, "adamw": 1e-3},
+        {"lion": 3e-4, "sgd": 0.1, "adamw": 1e-3, "ademamix": 1e-3, "muon": 1e-3},
     ),
     "conv": Task(
         "Convolutional classifier",

@@ -17,7 +17,7 @@ from quantopt._engine.trees import leaf_seed
 from quantopt.ops import call, stochastic
 from quantopt.ops.backends.base import BackendName
 from quantopt.ops.operands import Operands, Results
-from quantopt.ops.outputs import Direction, Nothing, Output, Parameter, Update
+from quantopt.ops.outputs import Direction, Master, Nothing, Output, Parameter, Update
 from quantopt.ops.rules import Rule
 from quantopt.ops.step import StepSpec, write_output
 
@@ -41,6 +41,8 @@ class LeafStep:
         paged: Whether its state rests in host memory.
         decay: The weight decay that applies to it.
         skippable: Whether a wrapper may ask it to skip a step.
+        only_moments: Whether its update is never read.
+        has_rate: Whether its update is anything but the rule's direction.
         placed: The parameter's sharding, if the user has named it.
     """
 
@@ -51,40 +53,57 @@ class LeafStep:
     paged: bool
     decay: Decay
     skippable: bool
+    only_moments: bool
+    has_rate: bool
     placed: NamedSharding | None
 
     def update(self, x: Operands, pager: Pager) -> Results:
         """Steps the moments, and returns the update with them."""
+        if self.only_moments:
+            return self.moments(x, pager)
         # A gradient that was computed in this trace is dead after its step, and its memory is
         # free. XLA would have to copy one that is an argument.
         computed = getattr(x.grad, "parent", None) is not None
         output = self.update_output(x, over_gradient=computed and x.grad.size >= _LARGE)
+        if not self.has_rate and output.dtype == jnp.float32 and not self.rule.direction_is_sign:
+            return self._run(Direction(over_gradient=output.over_gradient), x, pager)
         if output.dtype in KERNEL_DTYPES:
             return self._run(output, x, pager)
         return self._finish_in_xla([output], x, pager)
 
     def moments(self, x: Operands, pager: Pager) -> Results:
-        """Steps the moments alone."""
-        return self._run(Nothing(), x, pager) if x.moments else Results((), ())
+        """Steps the moments alone, and returns zeros as the update."""
+        new = self._run(Nothing(), x, pager) if x.moments else Results((), ())
+        return new._replace(update=jnp.zeros_like(x.grad, self.update_output(x).dtype))
 
     def parameter(self, x: Operands, pager: Pager, rounds: bool, read: bool) -> Results:
         """Steps the moments and the parameter, and returns the update too.
 
         Args:
-            x: The operands.
+            x: The operands. If they include a correction, it is stepped with the parameter.
             pager: Pages the state.
             rounds: Round a 16-bit parameter stochastically.
             read: The update is known to be read. If not, it comes from a second call of the
                 kernel, which JAX drops unless something reads the update after all.
         """
         assert x.param is not None
-        output = Parameter(
-            decays=self.decay == "decoupled",
-            stochastic=rounds and x.param.dtype in stochastic.HALF_TYPES,
-        )
         if read or x.param.dtype not in KERNEL_DTYPES:
-            return self._finish_in_xla([output, self.update_output(x)], x, pager)
-        return self._run(output, x, pager)._replace(update=self.update(x, Pager()).update)
+            outputs = [self._parameter_output(x, rounds), self.update_output(x)]
+            return self._finish_in_xla(outputs, x, pager)
+        return self.parameter_alone(x, pager, rounds)._replace(
+            update=self.update(x, Pager()).update
+        )
+
+    def parameter_alone(self, x: Operands, pager: Pager, rounds: bool) -> Results:
+        """Steps the moments and the parameter. For a part of the leaf, ``x.seed`` says which."""
+        return self._run(self._parameter_output(x, rounds), x, pager)
+
+    def _parameter_output(self, x: Operands, rounds: bool) -> Output:
+        assert x.param is not None
+        decays = self.decay == "decoupled"
+        if x.correction is not None:
+            return Master(decays)
+        return Parameter(decays, rounds and x.param.dtype in stochastic.HALF_TYPES)
 
     def update_output(self, x: Operands, over_gradient: bool = False) -> Update:
         """Returns the output that is this leaf's update."""
@@ -104,8 +123,10 @@ class LeafStep:
     def _run(self, output: Output, x: Operands, pager: Pager) -> Results:
         spec = self.spec(output)
         param = _for_kernel(x.param) if spec.reads_param and x.param is not None else None
-        seed: Any = leaf_seed(self.path) if output.rounds_stochastically else None
-        x = x._replace(grad=_for_kernel(x.grad), param=param, seed=seed)
+        seed: Any = leaf_seed(self.path) if x.seed is None else leaf_seed(self.path) + x.seed
+        seed = seed if output.rounds_stochastically else None
+        correction = x.correction if isinstance(output, Master) else None
+        x = x._replace(grad=_for_kernel(x.grad), param=param, correction=correction, seed=seed)
         kernel = functools.partial(call.step_leaf, spec, backend=self.backend, placed=self.placed)
         return pager.run(kernel, x) if self.paged else kernel(x)
 

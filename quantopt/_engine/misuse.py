@@ -11,16 +11,24 @@ from jax.tree_util import KeyPath
 from quantopt._engine.notes import Notes
 from quantopt._engine.trees import Flat, leaf_name
 
-ROUNDED: Notes[bool] = Notes()
-"""The updates that ``round_stochastically`` has returned."""
+ROUNDED: Notes[str] = Notes()
+"""The updates that have been fitted to 16-bit weights, and the name of what did that."""
 
 
 def check_not_rounded(path: KeyPath, grad: Any) -> None:
     """Raises if an optimizer is given what should have ended its chain."""
-    if ROUNDED.get(grad):
+    if name := ROUNDED.get(grad):
         raise ValueError(
-            f"round_stochastically() was applied to the gradient of {leaf_name(path)}, where it "
+            f"{name}() was applied to the gradient of {leaf_name(path)}, where it "
             "has no effect. Put it last in the chain."
+        )
+
+
+def check_rounded_once(path: KeyPath, update: Any, name: str) -> None:
+    """Raises if the rounding that is called ``name`` is given the other kind's result."""
+    if (earlier := ROUNDED.get(update)) not in (None, name):
+        raise ValueError(
+            f"{earlier}() and {name}() both round the update of {leaf_name(path)}. Keep one."
         )
 
 

@@ -17,12 +17,17 @@ from quantopt._engine.trees import Flat, leaf_name
 from quantopt.ops import rules
 from quantopt.ops.codec.layout import Layout, Shape
 from quantopt.ops.quantized import decode_array
-from quantopt.state import check_format
+from quantopt.state import PositiveField, SignedField, check_format
 
 
 def is_ours(node: Any) -> bool:
     """Whether this is the state of a quantopt optimizer."""
     return type(node) in rules.BY_STATE_CLASS
+
+
+def is_field(node: Any) -> bool:
+    """Whether this stands for a field of another transformation's state."""
+    return isinstance(node, SignedField | PositiveField)
 
 
 def our_states(state: optax.OptState) -> list[Any]:
@@ -88,6 +93,8 @@ class StoredMoments:
         """Returns the blocks of a stored leaf, or ``None`` if it is float."""
         (stored, *_), metas = self.arrays(i)
         shape, meta = self._shapes.get(path), metas[0] if metas else None
+        if is_field(self._state) and stored.dtype != jnp.uint8:
+            shape = stored.shape  # A field need not be shaped like the parameters.
         if shape is not None and meta is not None and meta.dtype == jnp.uint32:
             if meta.ndim == len(shape) and stored.dtype in (jnp.int8, jnp.uint8):
                 layout = Layout.read(shape, stored.shape, meta.shape)
@@ -124,3 +131,17 @@ class StoredMoments:
         """Returns the state with what has been written."""
         trees = (self.values | self.metas).items()
         return self._state._replace(**{name: tree.rebuild(tree.leaves) for name, tree in trees})
+
+
+def decoded(state: Any, shapes: dict[KeyPath, Shape]) -> Any:
+    """Returns one of :func:`our_states` as it would be in float32. A field becomes its values."""
+    stored = StoredMoments(state, shapes)
+    for i, path in stored.leaves():
+        stored.write(i, stored.read(i, path))
+    floats = stored.state()._replace(**dict.fromkeys(stored.metas))
+    return floats.values if is_field(state) else floats
+
+
+def decode_fields(state: optax.OptState, shapes: dict[KeyPath, Shape]) -> optax.OptState:
+    """Undoes ``quantize_state``, and leaves quantopt's own optimizers as they are."""
+    return map_our_states(lambda x: decoded(x, shapes) if is_field(x) else x, state)

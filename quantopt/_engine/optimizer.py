@@ -25,6 +25,7 @@ from quantopt.ops.backends.base import BackendName
 from quantopt.ops.codec.grids import GRID_OF_ZEROS
 from quantopt.ops.codec.layout import Layout
 from quantopt.ops.operands import Operands
+from quantopt.ops.ordering import after
 from quantopt.ops.rules import Rule
 from quantopt.state import FORMAT_VERSION, check_format, read_count
 
@@ -40,6 +41,7 @@ class FusedOptimizer:
         backend: The user's ``backend``.
         scaling: The learning rate and weight decay. By default the update is the direction.
         optax_state: The class of the Optax state whose moments mean the same, if there is one.
+        only_moments: Nothing reads its updates, so it returns zeros, which cost nothing.
     """
 
     rule: Rule
@@ -48,6 +50,7 @@ class FusedOptimizer:
     backend: BackendName
     scaling: Scaling = dataclasses.field(default_factory=Scaling)
     optax_state: type | None = None
+    only_moments: bool = False
 
     def __post_init__(self) -> None:
         backends.check_name(self.backend)
@@ -145,6 +148,7 @@ class FusedOptimizer:
             self.scalars(count), self.scaling, count, extra.get("loss_scale"), skips
         )
 
+        previous: Sequence[jax.Array] = ()
         for i, (path, grad) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
             if grad is None:
                 for field in metas:
@@ -154,6 +158,7 @@ class FusedOptimizer:
             given = None if flat_params is None else flat_params.leaves[i]
             grad, param = _check_leaf(path, grad, given, params)
             grad, vector = scalars.for_leaf(grad, decays[i])
+            grad = after(previous, grad)
             moments, meta = (tuple(trees[f].leaves[i] for f in fields) for fields in (names, metas))
             x = Operands(vector, scalars.step_count, grad, param, moments, meta)
             leaf = self._leaf_step(path, x, decays[i], skippable=bool(skips))
@@ -162,6 +167,9 @@ class FusedOptimizer:
                 recorder.update(leaf, x, pager, given, skips) if recorder else leaf.update(x, pager)
             )
             flat.leaves[i] = new.update
+            if self.only_moments and new.metas:
+                # Such values are computed only to be stored, so one leaf's at a time will do.
+                previous = paging.to_device(new.metas) if self.storage.paged else new.metas
             for field, array in zip(names + metas, new.moments + new.metas, strict=False):
                 for skip in skips:
                     skip.kept.add(array, trees[field].leaves[i])
@@ -185,6 +193,8 @@ class FusedOptimizer:
             paged=self.storage.paged,
             decay=self.scaling.decay if decays else None,
             skippable=skippable,
+            only_moments=self.only_moments,
+            has_rate=self.has_rate,
             placed=self._shardings.of(path, like.ndim),
         )
 

@@ -44,10 +44,17 @@ class Call:
 
 
 class Origin(NamedTuple):
-    """The call that made an update, and whether that has since been rounded stochastically."""
+    """The call that made an update, and what has been done to that since.
+
+    Attributes:
+        call: The call.
+        rounded: It has been rounded stochastically.
+        corrections: If ``master_weights`` has taken it, the leaf's old correction and its new one.
+    """
 
     call: Call
     rounded: bool = False
+    corrections: tuple[jax.Array, jax.Array] | None = None
 
 
 class Recording:

@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 from quantopt._engine import checks, notes
 from quantopt._engine.leaf import Decay
 from quantopt._engine.skipping import Skip
+from quantopt._engine.totals import sum_of_squares
 from quantopt._engine.trees import Mask
 from quantopt.ops.operands import SharedScalars
-from quantopt.ops.reductions import sum_of_squares
 
 
 class Scaling(NamedTuple):

@@ -60,7 +60,7 @@ def _problem(
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _stray_share(codes: jax.Array, meta: jax.Array, layout: Layout, kind: MomentKind) -> jax.Array:
-    """A signed grid ends at its block's peak. Returns the share of blocks where no code is near."""
+    """A signed grid ends near its peak. Returns the share of blocks with no code near the end."""
 
     def strays(layout: Layout, codes: jax.Array, meta: jax.Array) -> tuple[jax.Array]:
         peak = jnp.abs(packing.split_codes(codes, layout, kind)).max(-1).reshape(meta.shape)
@@ -68,6 +68,6 @@ def _stray_share(codes: jax.Array, meta: jax.Array, layout: Layout, kind: Moment
         top = kind.top_code(layout.bits)
         if kind is MomentKind.SIGN:  # Saved states exist whose steps were rounded up by an eighth.
             top = top * 8 // 9
-        return (usual & (peak < top - 1),)
+        return (usual & (peak < top - 2),)
 
     return on_whole_blocks(strays, layout, codes, meta)[0].mean()

@@ -7,37 +7,16 @@ from typing import Any
 
 from quantopt._engine.storage import FLOAT
 from quantopt.clipping import clip_by_percentile
+from quantopt.migrate.bitsandbytes_rules import PAGED, UNPAGED
 from quantopt.migrate.options import (
-    Betas,
     Optimizer,
-    Rate,
     agree,
     offer,
     our_options,
-    torch_sgd,
 )
 from quantopt.ops.quantized import Blockwise
-from quantopt.optimizers.adam import adamw
-from quantopt.optimizers.lion import lion
 from quantopt.optimizers.naming import Builder
 from quantopt.training.chain import chain
-
-
-def _lion(
-    lr: Rate = 1e-4, betas: Betas = (0.9, 0.99), weight_decay: float = 0.0, **ours: Any
-) -> Optimizer:
-    return lion(lr, *betas, weight_decay=weight_decay, **ours)
-
-
-def _adam(
-    lr: Rate = 1e-3,
-    betas: Betas = (0.9, 0.999),
-    eps: float = 1e-8,
-    weight_decay: float = 0.0,
-    amsgrad: bool = False,
-    **ours: Any,
-) -> Optimizer:
-    return adamw(lr, *betas, eps, weight_decay=weight_decay, amsgrad=amsgrad, **ours)
 
 
 def _build(
@@ -81,22 +60,16 @@ def _build(
 
 
 def _builders() -> dict[str, Builder]:
-    rules: dict[str, Builder] = {
-        "Lion": _lion,
-        "SGD": torch_sgd,
-        "Adam": _adam,
-        "AdamW": functools.partial(_adam, weight_decay=0.01),
-    }
     return {
         name: offer(
             functools.partial(_build, name, rule),
             rule,
             _build,
             our_options,
-            hide=["is_paged"] if base == "SGD" else [],
+            hide=["is_paged"] if base in UNPAGED else [],
         )
-        for base, rule in rules.items()
-        for prefix in ([""] if base == "SGD" else ["", "Paged"])
+        for base, rule in (PAGED | UNPAGED).items()
+        for prefix in ([""] if base in UNPAGED else ["", "Paged"])
         for name in (prefix + base + suffix for suffix in ("", "8bit", "32bit"))
     }
 

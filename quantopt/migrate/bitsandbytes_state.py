@@ -73,7 +73,8 @@ class SavedState:
         shape, entry = self._leaves[path]
         if not entry:
             return tuple(np.zeros(shape, np.float32) for _ in names)
-        saved = [_decode(entry, n, leaf_name(path)) for n in "12" if f"state{n}" in entry]
+        saved = [_decode(part, "1", leaf_name(path)) for part in _first_moments(entry)]
+        saved += [_decode(entry, "2", leaf_name(path))] if "state2" in entry else []
         if names == ("mu", "nu", "nu_max") and len(saved) == 2:
             saved.append(saved[1])  # bitsandbytes never kept the maximum.
         if len(saved) != len(names):
@@ -112,7 +113,9 @@ def _order(
         return order
     if isinstance(params, list | tuple) and all(len(path) == 1 for path in shapes):
         return {path: i for i, path in enumerate(shapes)}
-    by_size = {np.size(entry["state1"]): index for index, entry in entries.items()}
+    by_size = {
+        np.size(entry.get("state2", entry["state1"])): index for index, entry in entries.items()
+    }
     sizes = {path: math.prod(shape) for path, shape in shapes.items()}
     if len(by_size) != len(entries) or len(set(sizes.values())) != len(sizes):
         raise ValueError(
@@ -120,6 +123,14 @@ def _order(
             "a tree like params with each leaf's position in the PyTorch optimizer."
         )
     return {path: by_size.get(size, -1) for path, size in sizes.items()}
+
+
+def _first_moments(entry: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """AdEMAMix stacks its two averages in ``state1``. Returns an entry for each."""
+    if np.ndim(entry["state1"]) <= np.ndim(entry.get("state2", entry["state1"])):
+        return [entry]
+    stacked = [key for key in ("state1", "absmax1") if key in entry]
+    return [{**entry, **{key: entry[key][i] for key in stacked}} for i in range(2)]
 
 
 def _decode(entry: Mapping[str, Any], n: str, name: str) -> np.ndarray:

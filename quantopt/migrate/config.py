@@ -124,6 +124,8 @@ def _parse(key: str, value: Any, default: Any) -> Any:
     is_nothing = value is None or (isinstance(value, str) and _word(key, value) in _NOTHING)
     if is_nothing and (default is None or key == "block_size"):
         return None
+    if key == "betas":
+        return _numbers(key, value, default)
     return _PARSERS.get(key, _flag if isinstance(default, bool) else _number)(key, value)
 
 
@@ -138,11 +140,21 @@ def _flag(key: str, value: Any) -> bool:
     return _BOOLEANS[word]
 
 
-def _betas(key: str, value: Any) -> tuple[Any, ...]:
+def _numbers(key: str, value: Any, example: Sequence[float]) -> tuple[Any, ...]:
     parts = value.strip(" ()[]").replace(",", " ").split() if isinstance(value, str) else value
-    if not isinstance(parts, Sequence | np.ndarray) or len(parts) != 2:
-        raise ValueError(f"{key} must be two numbers, such as [0.9, 0.99], got {value!r}.")
+    if not isinstance(parts, Sequence | np.ndarray) or len(parts) != len(example):
+        count = {2: "two", 3: "three"}[len(example)]
+        raise ValueError(f"{key} must be {count} numbers, such as {list(example)}, got {value!r}.")
     return tuple(_number(key, part) for part in parts)
+
+
+def _coefficients(key: str, value: Any) -> Any:
+    """Muon's: a preset's name, three numbers, or three for each step."""
+    if isinstance(value, str) and value.strip().isalpha():
+        return _word(key, value)
+    if np.ndim(value) == 2:
+        return tuple(_coefficients(key, row) for row in value)
+    return _numbers(key, value, (3.4445, -4.775, 2.0315))
 
 
 def _whole_number(key: str, value: Any) -> int:
@@ -188,13 +200,16 @@ def _schedule(key: str, config: Mapping[Any, Any]) -> optax.Schedule:
 
 
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
-    "betas": _betas,
+    "ns_coeffs": _coefficients,
+    "muon_weight_dimension_numbers": lambda key, value: value,
     "codec": _codec,
     "is_paged": _flag,
     **dict.fromkeys(["learning_rate", "lr", "weight_decay"], _rate),
+    **dict.fromkeys(["adam_learning_rate", "adam_weight_decay"], _rate),
+    **dict.fromkeys(["ns_steps", "t_alpha", "t_beta3"], _whole_number),
     **dict.fromkeys(["bits", "block_size", "min_size"], _whole_number),
     **dict.fromkeys(["optim_bits", "min_8bit_size", "percentile_clipping"], _whole_number),
     **dict.fromkeys(["backend", "decay_mode", "schedule", "args", "shardings"], _word),
-    **dict.fromkeys(["mu_dtype", "accumulator_dtype"], _word),
-    **dict.fromkeys(["mask", "weight_decay_mask"], _mask),
+    **dict.fromkeys(["mu_dtype", "accumulator_dtype", "preconditioning"], _word),
+    **dict.fromkeys(["mask", "weight_decay_mask", "trust_ratio_mask"], _mask),
 }

@@ -13,14 +13,15 @@ import optax
 from jax.tree_util import KeyPath
 
 from quantopt._engine import validity
-from quantopt._engine.moments import StoredMoments, is_ours, shapes_by_path
+from quantopt._engine.moments import StoredMoments, decode_fields, is_field, is_ours, shapes_by_path
 from quantopt._engine.storage import encode_moments
 from quantopt._engine.trees import Flat
 from quantopt.clipping import HISTORY, PercentileState
 from quantopt.migrate import meaning
 from quantopt.migrate.bitsandbytes_state import Rearrange, SavedState
 from quantopt.ops import rules
-from quantopt.state import DescentState
+from quantopt.optimizers.rms import CORRECTED_RMS_STATE
+from quantopt.state import DescentState, UpdateTraceState
 
 _RULES: dict[type, rules.Rule] = {
     **{cls: rule for cls, rule in rules.BY_STATE_CLASS.items() if rule.moments},
@@ -29,6 +30,11 @@ _RULES: dict[type, rules.Rule] = {
     optax.ScaleByAdamState: rules.Adam(),
     optax.ScaleByBeliefState: rules.Adam(belief=True),
     optax.ScaleByAmsgradState: rules.Adam(amsgrad=True),
+    optax.ScaleByRmsState: rules.Rms(),
+    CORRECTED_RMS_STATE: rules.Rms(),
+    optax.ScaleByRssState: rules.Rms(adagrad=True),
+    optax.contrib.ScaleByAdemamixState: rules.Ademamix(),
+    optax.contrib.MuonState: rules.Average(),
 }
 _MOMENTS = {cls: tuple(rule.moments) for cls, rule in _RULES.items()}
 Moments = Callable[[KeyPath], Sequence[Any]]
@@ -79,7 +85,9 @@ def convert_state(
         return converter.from_bitsandbytes(SavedState(state, params, indices, rearrange), fresh)
     if indices is not None or rearrange is not None:
         raise ValueError("indices and rearrange are for a bitsandbytes state_dict. Leave them out.")
-    return converter.from_chain(state, fresh)
+    shapes = shapes_by_path(params)
+    plain = converter.from_chain(decode_fields(state, shapes), decode_fields(fresh, shapes))
+    return jax.tree.map(converter.to_field, fresh, plain, is_leaf=is_field)
 
 
 def _is_counter(node: Any) -> bool:
@@ -100,7 +108,8 @@ def _with_count(node: Any, count: Any) -> Any:
         return optax.MaskedState(_with_count(node.inner_state, count))
     if "count" not in node._fields:
         return node
-    return node._replace(count=_like(np.asarray(count), node.count))
+    counts = [name for name in ("count", "count_m2") if name in node._fields]  # AdEMAMix has two.
+    return node._replace(**{name: _like(np.asarray(count), node.count) for name in counts})
 
 
 def _like(value: Any, fresh: jax.Array) -> jax.Array:
@@ -157,7 +166,8 @@ class _Converter:
     def from_chain(self, old: Any, fresh: Any) -> Any:
         """Pairs the links of two chains, however each is nested."""
         links = jax.tree.leaves(old, is_leaf=_is_link)
-        counts = _Counts(links, jax.tree.leaves(fresh, is_leaf=_is_link), self._count)
+        fresh_links = jax.tree.leaves(fresh, is_leaf=_is_link)
+        counts = _Counts(links, fresh_links, self._count)
         waiting = [x for x in links if jax.tree.leaves(x) and not _is_counter(x)]
 
         def fill(new: Any) -> Any:
@@ -173,6 +183,12 @@ class _Converter:
                         counts.for_moments(link),
                     )
                 if names and _MOMENTS.get(type(link)) == names:
+                    meaning.check_family(
+                        link,
+                        new,
+                        _RULES,
+                        ends_chain=len(fresh_links) > 1 and new is fresh_links[-1],
+                    )
                     meaning.check_same(link, new, ends_chain=len(links) > 1 and link is links[-1])
                     written = self._write(new, self._reader(waiting.pop(i), new))
                     return _with_count(written, counts.for_moments(link))
@@ -221,6 +237,8 @@ class _Converter:
                 history = np.array([np.zeros(HISTORY) if r is None else r for r in rings])
                 if history.any():
                     return PercentileState(_like(count, new.steps), _like(history, new.history))
+            if isinstance(new, UpdateTraceState):  # bitsandbytes drops RMSprop's momentum.
+                return new
             if names := _MOMENTS.get(type(new)):
                 return _with_count(self._write(new, lambda path: saved.moments(path, names)), count)
             return _with_count(new, count) if _is_counter(new) else new
@@ -228,9 +246,17 @@ class _Converter:
         def is_filled(node: Any) -> bool:
             return _is_optimizer(node) or isinstance(node, PercentileState)
 
-        if not any(type(x) in _MOMENTS for x in jax.tree.leaves(fresh, is_leaf=is_filled)):
-            raise ValueError("tx keeps no moments. Convert to Lion, SGD with momentum or an Adam.")
+        kept = {type(x) for x in jax.tree.leaves(fresh, is_leaf=is_filled)} - {UpdateTraceState}
+        if kept.isdisjoint(_MOMENTS):
+            raise ValueError("tx keeps no moments. Convert to the optimizer that saved the state.")
         return jax.tree.map(fill, fresh, is_leaf=is_filled)
+
+    def to_field(self, new: Any, values: Any) -> Any:
+        """Encodes ``values`` if ``new`` is a field that ``quantize_state`` keeps."""
+        if not is_field(new):
+            return values
+        by_path = Flat.of(values).by_path()
+        return self._write(new, lambda path: [by_path[path]])
 
     def _reader(self, old: Any, new: Any) -> Moments:
         stored, name = StoredMoments(old, self._shapes, _RULES[type(old)]), _MOMENTS[type(old)][0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,9 +12,30 @@ import optax
 
 from quantopt._engine.moments import is_ours
 from quantopt._engine.optimizer import OWNERS
+from quantopt.ops.rules import Rule
+from quantopt.state import UpdateTraceState
 
 # Adam's mu**2 cannot pass this many times its nu, for any betas up to 0.9 and 0.99999.
 _MOST_RATIO = 1e4
+
+
+def check_family(old: Any, new: Any, rules: Mapping[type, Rule], ends_chain: bool) -> None:
+    """Raises if our ``old`` state is of another optimizer than ``new``, which has its fields.
+
+    Args:
+        old: One link of the state that is being converted.
+        new: The link of a fresh state.
+        rules: The rule of each state class, ours and Optax's.
+        ends_chain: ``new`` comes last in its chain, after other links.
+    """
+    after_rate = isinstance(old, UpdateTraceState) and isinstance(new, optax.TraceState)
+    if is_ours(old) and not (
+        ends_chain if after_rate else type(old) is rules[type(new)].state_class
+    ):
+        raise ValueError(
+            f"The state's {type(old).__name__} has the fields of tx's {type(new).__name__}, but "
+            "they mean something else there. Continue with the optimizer of the same name."
+        )
 
 
 def check_same(old: Any, new: Any, ends_chain: bool) -> None:
@@ -39,6 +61,11 @@ def check_same(old: Any, new: Any, ends_chain: bool) -> None:
         raise ValueError(
             "The state's TraceState ends its chain, so it sums finished updates, as in optax.lars. "
             "tx sums gradients. Continue with the optimizer of the same name."
+        )
+    if isinstance(new, UpdateTraceState) and not ends_chain:
+        raise ValueError(
+            "The state's TraceState sums gradients, as in optax.sgd, but tx sums finished updates. "
+            "Continue with the optimizer of the same name."
         )
     if isinstance(old, optax.ScaleByAdamState) and not _could_be_adams(old):
         warnings.warn(

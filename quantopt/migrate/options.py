@@ -49,12 +49,16 @@ def our_options(
     return {"codec": codec, "backend": backend, "paged": paged, "shardings": shardings}
 
 
+def storage_and_backend(ours: dict[str, Any]) -> tuple[Storage, BackendName]:
+    """Returns what :func:`our_options` ask for."""
+    ours = our_options(**ours)
+    storage = Storage(ours["codec"], paged=ours["paged"], shardings=ours["shardings"])
+    return storage, ours["backend"]
+
+
 def adam_direction(options: AdamOptions, ours: dict[str, Any]) -> FusedOptimizer:
     """Returns a variant of Adam, stored and stepped as :func:`our_options` say."""
-    ours = our_options(**ours)
-    return options.direction(
-        Storage(ours["codec"], paged=ours["paged"], shardings=ours["shardings"]), ours["backend"]
-    )
+    return options.direction(*storage_and_backend(ours))
 
 
 def torch_sgd(

@@ -44,6 +44,7 @@ class Operands(NamedTuple):
         param: The parameter, or ``None`` if this step does not read it.
         moments: Each moment's float values or codes.
         metas: Each moment's metadata. It is empty for float moments.
+        correction: A 16-bit parameter's next 8 bits, as int8, if this step keeps them.
         seed: A uint32 of the leaf's own, so that no two leaves round their outputs alike.
     """
 
@@ -53,11 +54,12 @@ class Operands(NamedTuple):
     param: jax.Array | None
     moments: Arrays
     metas: Arrays
+    correction: jax.Array | None = None
     seed: jax.Array | None = None
 
     def map_values(self, function: Callable[[Any], Any]) -> Operands:
         """Applies ``function`` to each array that has something for every value or block."""
-        fields = ("grad", "param", "moments", "metas")
+        fields = ("grad", "param", "moments", "metas", "correction")
         return self._replace(
             **{name: jax.tree.map(function, getattr(self, name)) for name in fields}
         )
@@ -81,12 +83,14 @@ class Results(NamedTuple):
         metas: Each new moment's metadata.
         update: The direction or the update, if the step's output is one of those.
         param: The new parameter, if that is the step's output.
+        correction: The new parameter's next 8 bits, if they are kept.
     """
 
     moments: Arrays
     metas: Arrays
     update: Any = None
     param: Any = None
+    correction: Any = None
 
 
 Step = Callable[[Operands], Results]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -21,3 +21,15 @@ def in_a_branch(work: Callable[[], _Result], count: jax.Array) -> _Result:
     """
     always, work = count.astype(jnp.uint32) != np.uint32(0xFFFFFFFF), jax.jit(work)
     return lax.cond(always, work, lambda: jax.tree.map(jnp.zeros_like, work()))
+
+
+def after(earlier: Sequence[jax.Array], x: jax.Array) -> jax.Array:
+    """Returns ``x``, as something that XLA cannot compute until it has ``earlier``.
+
+    A CPU's scheduler starts whatever it can. The factor is always 1, which it cannot know.
+    """
+    if jax.default_backend() != "cpu" or not isinstance(x, jax.core.Tracer):
+        return x
+    for array in earlier:
+        x *= (~(array.max(initial=0).astype(jnp.float32) > np.inf)).astype(x.dtype)
+    return x

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quantopt.ops import stochastic
+from quantopt.ops import master, stochastic
 from quantopt.ops.operands import Operands, SharedScalars
 
 _FLOAT32 = np.dtype(np.float32)
@@ -176,6 +176,39 @@ class Parameter(Output):
         if self.stochastic:
             new = stochastic.round_to(new, x.param.dtype, x.step_count, index, seed=x.seed)
         return {"param": new.astype(x.param.dtype)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Master(Output):
+    """A 16-bit parameter and its correction, stepped as one weight of 24 bits.
+
+    Attributes:
+        decays: Whether decoupled weight decay applies.
+    """
+
+    decays: bool = True
+
+    @property
+    def reads_param(self) -> bool:
+        return True
+
+    @property
+    def rounds_stochastically(self) -> bool:
+        return True
+
+    def arrays(self, x: Operands) -> dict[str, Written]:
+        assert x.param is not None
+        correction = Written(np.dtype(np.int8), "correction")
+        return {"param": Written(x.param.dtype, "param"), "correction": correction}
+
+    def compute(
+        self, shared: SharedScalars, direction: jax.Array, x: Operands, index: jax.Array | None
+    ) -> dict[str, jax.Array]:
+        assert x.param is not None and x.correction is not None
+        old = master.join(x.param, x.correction)
+        new = old + to_update(shared, direction, old if self.decays else None)
+        param, correction = master.split(new, x.param.dtype, x.step_count, index, x.seed)
+        return {"param": param.astype(x.param.dtype), "correction": correction}
 
 
 def _beside_gradient(x: Operands, dtype: np.dtype, overwrite: bool) -> Written:

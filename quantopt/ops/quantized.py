@@ -94,7 +94,7 @@ def encode_array(x: jax.Array, layout: Layout, kind: MomentKind) -> tuple[jax.Ar
 
     def encode(layout: Layout, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         blocks = packing.split(x.reshape(layout.shape).astype(jnp.float32), layout)
-        codes, grid = grids.encode(blocks, kind, layout.bits, 0.5)
+        codes, grid = grids.encode(blocks, kind, layout.bits)
         return packing.join_codes(codes, layout, kind), grid.pack().reshape(layout.meta_shape)
 
     codes, meta = on_whole_blocks(encode, layout, x)
@@ -107,7 +107,11 @@ def decode_array(codes: jax.Array, meta: jax.Array, layout: Layout, kind: Moment
 
     def decode(layout: Layout, codes: jax.Array, meta: jax.Array) -> tuple[jax.Array]:
         grid = grids.Grid.unpack(packing.split_meta(meta, layout))
-        return (packing.join(grids.decode(packing.split_codes(codes, layout, kind), grid), layout),)
+        return (
+            packing.join(
+                grids.decode(packing.split_codes(codes, layout, kind), grid, kind), layout
+            ),
+        )
 
     return on_whole_blocks(decode, layout, codes, meta)[0]
 

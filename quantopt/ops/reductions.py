@@ -7,12 +7,11 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
 
 
-def sum_of_squares(x: jax.Array, scale: ArrayLike = 1.0) -> jax.Array:
-    """Returns the float32 sum of ``(x * scale)**2``. Sums over one array share one pass."""
-    return jnp.sum(jnp.square(x.astype(jnp.float32))) * scale * scale
+def sum_of_squares(x: jax.Array) -> jax.Array:
+    """Returns the float32 sum of ``x**2``. Sums over one array share one pass."""
+    return jnp.sum(jnp.square(x.astype(jnp.float32)))
 
 
 def all_finite(arrays: Sequence[jax.Array]) -> jax.Array:

@@ -290,7 +290,7 @@ def _rule(spec: StepSpec, x: Operands, spares: list[jax.Array]) -> str:
     ins = [
         f"{lead} scalars",
         lead,
-        *map(axes, jax.tree.leaves((x.grad, x.param, x.moments, x.metas))),
+        *map(axes, jax.tree.leaves((x.grad, x.param, x.moments, x.metas, x.correction))),
     ]
     ins += [lead] * (x.seed is not None)
     ins += [axes(spare, "spare") for spare in spares]

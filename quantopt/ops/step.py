@@ -120,7 +120,9 @@ def step_moments(
     if x.metas:
         assert blocks is not None
         old_grids = [grids.Grid.unpack(meta) for meta in x.metas]
-        old = spec.rule.from_coded(tuple(map(grids.decode, x.moments, old_grids)))
+        old = spec.rule.from_coded(
+            tuple(map(grids.decode, x.moments, old_grids, spec.rule.moments.values()))
+        )
         direction, moments = spec.rule.step(own, g, old)
         new = Results(*_encode(spec.rule, moments, old_grids, blocks, x.step_count))
     else:
@@ -143,8 +145,9 @@ def write_output(
     """Returns the output's arrays. A skipped step's update means nothing: its wrapper drops it."""
     shared = split_scalars(scalars)[0]
     arrays = spec.output.compute(shared, direction, x, index)
-    if spec.skippable and x.param is not None and "param" in arrays:
-        arrays["param"] = jnp.where(shared.skip != 0, x.param, arrays["param"])
+    if spec.skippable:
+        for name in sorted(arrays.keys() & set(x._fields)):
+            arrays[name] = jnp.where(shared.skip != 0, getattr(x, name), arrays[name])
     return arrays
 
 
@@ -154,11 +157,11 @@ def _encode(
     """Returns each moment's codes, and its metadata."""
     codes, metas = [], []
     kinds = rule.moments.values()
-    for value, kind, previous in zip(rule.to_coded(moments), kinds, old_grids, strict=True):
+    for i, (value, kind) in enumerate(zip(rule.to_coded(moments), kinds, strict=True)):
         if blocks.valid is not None:
             value = jnp.where(blocks.valid, value, jnp.zeros_like(value))
-        offset = dither(kind, blocks.number, blocks.position, count)
-        code, grid = grids.encode(value, kind, blocks.bits, offset, previous, blocks.axis)
+        offsets = functools.partial(dither, kind, i, blocks.number, blocks.position, count)
+        code, grid = grids.encode(value, kind, blocks.bits, offsets, old_grids[i], blocks.axis)
         codes.append(code)
         metas.append(grid.pack())
     return tuple(codes), tuple(metas)

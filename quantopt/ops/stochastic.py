@@ -24,6 +24,35 @@ def flat_index(shape: tuple[int, ...]) -> jax.Array:
     return index
 
 
+def noise(
+    bits: int,
+    count: jax.Array,
+    index: jax.Array,
+    salt: np.uint32 = PARAMETER_SALT,
+    seed: jax.Array | np.uint32 | None = None,
+) -> jax.Array:
+    """Returns int32 draws below ``2**bits``.
+
+    Each element's draws are a Weyl sequence in the uint32 ``count``, from a start hashed from its
+    ``index`` and its leaf's ``seed``. That needs no key, and repeated steps average out sooner
+    than with white noise.
+    """
+    mixed = (index if seed is None else index + seed) * WEYL
+    draw = (mixed ^ (mixed >> np.uint32(15))) * GOLDEN + count * salt
+    return (draw >> np.uint32(32 - bits)).astype(jnp.int32)
+
+
+def dropped_bits(dtype: DTypeLike) -> int:
+    """Returns how many of float32's last bits a 16-bit type lacks."""
+    return 23 - jnp.finfo(dtype).nmant
+
+
+def lift_of(size: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Returns what moves float16's subnormals into its first normal binade, of the same spacing."""
+    zero = jnp.zeros_like(size)
+    return jnp.where(size < 2.0**-14, np.float32(2.0**-14), zero) if dtype == jnp.float16 else zero
+
+
 def round_to(
     x: jax.Array,
     dtype: DTypeLike,
@@ -32,22 +61,11 @@ def round_to(
     salt: np.uint32 = PARAMETER_SALT,
     seed: jax.Array | np.uint32 | None = None,
 ) -> jax.Array:
-    """Returns, still as float32, one of the two nearest values of ``dtype``, with mean ``x``.
-
-    Each element's draws are a Weyl sequence in the uint32 ``count``, from a start hashed from its
-    ``index`` and its leaf's ``seed``. That needs no key, and repeated steps average out sooner
-    than with white noise.
-    """
-    index = flat_index(x.shape) if index is None else index
-    mixed = (index if seed is None else index + seed) * WEYL
-    draw = (mixed ^ (mixed >> np.uint32(15))) * GOLDEN + count * salt
-    dropped = 23 - jnp.finfo(dtype).nmant
-    size = jnp.abs(x)
-    lift = jnp.zeros_like(x)
-    if dtype == jnp.float16:  # Its subnormals are spaced as its first normal binade is.
-        lift = jnp.where(size < 2.0**-14, np.float32(2.0**-14), lift)
-    noise = (draw >> np.uint32(32 - dropped)).astype(jnp.int32)
-    rounded = from_bits((to_bits(size + lift) + noise) & -(1 << dropped)) - lift
+    """Returns, still as float32, one of the two nearest values of ``dtype``, with mean ``x``."""
+    dropped, size = dropped_bits(dtype), jnp.abs(x)
+    draws = noise(dropped, count, flat_index(x.shape) if index is None else index, salt, seed)
+    lift = lift_of(size, dtype)
+    rounded = from_bits((to_bits(size + lift) + draws) & -(1 << dropped)) - lift
     error = jnp.where(size < np.inf, rounded - size, jnp.zeros_like(x))
     # The sum is exact, and its derivative is that of x, as a cast's is.
     return x + lax.stop_gradient(jnp.where(to_bits(x) < 0, -error, error))

@@ -18,7 +18,7 @@ from quantopt.optimizers.naming import eight_bit, optimizer
 from quantopt.optimizers.scaling import rate_and_decay, value_at, with_scaling
 
 
-def _direction(
+def momentum_direction(
     decay: ArrayLike, nesterov: bool, dampening: ArrayLike, storage: Storage, backend: BackendName
 ) -> FusedOptimizer:
     """Returns momentum's direction. As in PyTorch, the first gradient is not dampened."""
@@ -77,7 +77,9 @@ def sgd(
     )
     if momentum is not None:
         checks.decays(momentum=momentum)
-        return with_scaling(_direction(momentum, nesterov, dampening, storage, backend), scaling)
+        return with_scaling(
+            momentum_direction(momentum, nesterov, dampening, storage, backend), scaling
+        )
     for name, value, is_set in [
         ("nesterov", nesterov, nesterov),
         ("dampening", dampening, checks.known("dampening", dampening)),
@@ -127,4 +129,4 @@ def trace(
     """
     checks.decays(decay=decay)
     storage = Storage(codec, accumulator_dtype, "accumulator_dtype", paged, shardings)
-    return _direction(decay, nesterov, dampening, storage, backend).transformation()
+    return momentum_direction(decay, nesterov, dampening, storage, backend).transformation()

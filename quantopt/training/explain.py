@@ -7,11 +7,13 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
-from jax.tree_util import KeyPath
+from jax.tree_util import GetAttrKey, KeyPath
 
 from quantopt._engine import checks
 from quantopt._engine.leaf import KERNEL_DTYPES
+from quantopt._engine.moments import map_our_states
 from quantopt._engine.recording import Call
 from quantopt._engine.trees import Flat, short_name
 from quantopt.ops import backends
@@ -19,14 +21,14 @@ from quantopt.ops.backends import xla
 from quantopt.ops.backends.base import Target
 from quantopt.ops.call import expected_target
 from quantopt.ops.outputs import Parameter
-from quantopt.report import format_table
+from quantopt.report import LARGE, format_table
 from quantopt.training.traced import TracedUpdate
 
 _SHOWN_ALIKE = 8
 
 
 class LeafExplanation(NamedTuple):
-    """One parameter's row. ``why`` is empty for a leaf that a fused kernel steps in place."""
+    """One parameter's row. ``why`` names whatever keeps it from the least time and memory."""
 
     name: str
     shape: tuple[int, ...]
@@ -85,22 +87,28 @@ def explain(tx: optax.GradientTransformation, params: optax.Params, **extra: Any
     rows: list[LeafExplanation] = []
 
     def look(params: optax.Params) -> None:
-        traced = TracedUpdate.of(tx, params, tx.init(params), params, extra)
+        state = tx.init(params)
+        traced, floats = (
+            TracedUpdate.of(tx, lambda: params, state, params, extra),
+            _float_fields(state),
+        )
         calls = collections.defaultdict(list)
         for call in traced.calls:
             calls[call.leaf.path].append(call)
         flat = Flat.of(params)
         for i, (path, param) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
             if param is not None:
-                rows.append(_row(path, param, calls[path], _why_not(traced, i, calls[path])))
+                row = _row(path, param, calls[path], why_not_in_place(traced, i, calls[path]))
+                rows.append(_with_floats(row, floats.get(path)))
         traced.forget_arrays()
 
     jax.eval_shape(look, params)
     return Explanation(tuple(rows))
 
 
-def _why_not(traced: TracedUpdate, place: int, calls: list[Call]) -> str:
+def why_not_in_place(traced: TracedUpdate, place: int, calls: list[Call]) -> str:
     """Returns why a leaf is not stepped in place, or nothing if it is."""
+    calls = [call for call in calls if not call.leaf.only_moments]
     if not calls:
         return "no quantopt optimizer steps it"
     call = traced.final[place].call if place in traced.final else calls[-1]
@@ -117,16 +125,35 @@ def _why_not(traced: TracedUpdate, place: int, calls: list[Call]) -> str:
 
 
 def _row(path: KeyPath, param: jax.Array, calls: list[Call], why_not: str) -> LeafExplanation:
-    target = expected_target(param)
+    target, stored = expected_target(param), [c for c in calls if c.operands.moments] or calls
     choices = [_choice(call, target) for call in calls]
     slow = [f"XLA, because {choice.reason}" for choice in choices if choice.backend is xla.BACKEND]
     return LeafExplanation(
         name=short_name(path),
         shape=param.shape,
-        codec=", ".join(dict.fromkeys(call.leaf.storage.name for call in calls)) or "-",
+        codec=", ".join(dict.fromkeys(call.leaf.storage.name for call in stored)) or "-",
         backend=", ".join(dict.fromkeys(choice.backend.name for choice in choices)) or "-",
         in_place=not why_not,
         why="; ".join(dict.fromkeys(filter(None, [why_not, *slow]))),
+    )
+
+
+def _float_fields(state: optax.OptState) -> dict[KeyPath, list[str]]:
+    """Returns the fields with large float arrays outside our states, by the rest of the path."""
+    flat, names = Flat.of(map_our_states(lambda _: None, state)), collections.defaultdict(list)
+    for path, array in zip(flat.paths, flat.leaves, strict=True):
+        if getattr(array, "size", 0) >= LARGE and jnp.issubdtype(array.dtype, jnp.floating):
+            for i, key in enumerate(path):
+                if isinstance(key, GetAttrKey):
+                    names[path[i + 1 :]].append(key.name)
+    return names
+
+
+def _with_floats(row: LeafExplanation, names: list[str] | None) -> LeafExplanation:
+    if not names:
+        return row
+    return row._replace(
+        why="; ".join(filter(None, [row.why, f"kept as floats: {', '.join(names)}"]))
     )
 
 

@@ -10,7 +10,7 @@ import optax
 
 from quantopt._engine import checks, notes, recording
 from quantopt._engine.skipping import Skip
-from quantopt.ops.reductions import all_finite
+from quantopt._engine.totals import all_finite
 
 
 def apply_if_finite(

@@ -19,8 +19,8 @@ def in_place(tx: optax.GradientTransformation) -> optax.GradientTransformationEx
     Wrap the whole transformation, and use it as before: with Flax's ``TrainState``, with
     ``nnx.Optimizer``, or with ``update`` and ``optax.apply_updates`` in one jitted function.
     Donate the parameters and the state. A leaf is stepped in place if nothing but
-    :func:`round_stochastically` changes its update after a quantopt optimizer has made it. Other
-    leaves get their usual updates, and :func:`explain` lists them.
+    :func:`round_stochastically` or :func:`master_weights` changes its update after a quantopt
+    optimizer has made it. Other leaves get their usual updates, and :func:`explain` lists them.
 
     The updates are ordinary arrays with the right values. Reading one, to log its norm for
     example, costs a second pass over that leaf's state. ``optax.snapshot`` in the chain does not.
@@ -113,4 +113,4 @@ def _update(
     if not traced or recording.current():
         updates, state = tx.update(grads, state, params, **extra)
         return updates, state, {}
-    return TracedUpdate.of(tx, grads, state, params, extra).run()
+    return TracedUpdate.of(tx, lambda: grads, state, params, extra).run()

@@ -16,6 +16,9 @@ from quantopt._engine import checks, paging, placement, validity
 from quantopt._engine.moments import (
     StoredMoments,
     abstract_init,
+    decoded,
+    is_field,
+    is_ours,
     map_our_states,
     our_states,
     shapes_by_path,
@@ -45,15 +48,7 @@ def decode_state(state: optax.OptState, params: optax.Params) -> optax.OptState:
         >>> round(float(optax.tree.get(quantopt.decode_state(state, params), "mu").mean()), 2)
         0.3
     """
-    shapes = shapes_by_path(params)
-
-    def decode(state: Any) -> Any:
-        stored = StoredMoments(state, shapes)
-        for i, path in stored.leaves():
-            stored.write(i, stored.read(i, path))
-        return stored.state()._replace(**dict.fromkeys(stored.metas))
-
-    return map_our_states(decode, state)
+    return map_our_states(functools.partial(decoded, shapes=shapes_by_path(params)), state)
 
 
 def map_moments(
@@ -87,12 +82,15 @@ def map_moments(
     _check_same_optimizers(state, fresh)
     by_path, shapes, waiting = Flat.of(params).by_path(), shapes_by_path(params), iter(owners)
 
-    def edit(state: Any) -> Any:
+    def edit(place: KeyPath, state: Any) -> Any:
+        if not is_ours(state):
+            return state
         stored, owner = StoredMoments(state, shapes), next(waiting)
+        names = [keystr(place[-1:], simple=True)] if is_field(state) else list(stored.values)
 
         def edit_leaf(i: int, path: KeyPath) -> list[jax.Array]:
             old = stored.read(i, path)
-            new = [f(path, name, moment) for name, moment in zip(stored.values, old, strict=True)]
+            new = [f(path, name, moment) for name, moment in zip(names, old, strict=True)]
             if all(a is b for a, b in zip(new, old, strict=True)) and not _lacks_grids(stored, i):
                 return []
             return _store(owner, stored, path, by_path[path], new)
@@ -106,7 +104,7 @@ def map_moments(
             stored.write(i, paging.to_host(written) if owner.storage.paged else written)
         return stored.state()
 
-    return map_our_states(edit, state)
+    return jax.tree.map_with_path(edit, state, is_leaf=is_ours)
 
 
 def _lacks_grids(stored: StoredMoments, i: int) -> bool:

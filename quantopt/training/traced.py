@@ -4,19 +4,35 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.extend import core
 
 from quantopt._engine import recording
 from quantopt._engine.paging import Pager
-from quantopt._engine.recording import Call, Origin, Recording
+from quantopt._engine.recording import Call, Recording
 from quantopt._engine.trees import Flat
 from quantopt.ops.operands import Operands, Results
+from quantopt.training.jaxprs import Evaluation, needed_variables
+
+
+class Final(NamedTuple):
+    """How a kernel can finish a leaf's step by itself.
+
+    Attributes:
+        call: The kernel's call.
+        rounds: It rounds a 16-bit parameter stochastically.
+        correction: The parameter's correction, if ``master_weights`` keeps one.
+        place: That correction's place among the leaves of the new state.
+    """
+
+    call: Call
+    rounds: bool
+    correction: jax.Array | None = None
+    place: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,81 +40,101 @@ class TracedUpdate:
     """One call of ``tx.update``, with a placeholder for each kernel.
 
     Attributes:
-        jaxpr: Computes the leaves of the updates and then those of the state, from no arguments.
+        jaxpr: Computes the leaves of the updates and then those of the state.
         tree: The structure of those two.
         calls: The calls of kernels, in order.
-        final: The origins of the updates that reach the end as their kernels gave them, by their
-            places in ``Flat.of(params)``.
+        final: The leaves whose updates reach the end as their kernels gave them, by their places
+            in ``Flat.of(params)``.
         read: The calls whose updates are needed for anything else.
+        wanted: The places among the outputs of those that no kernel in ``final`` makes needless.
     """
 
     jaxpr: core.ClosedJaxpr
     tree: Any
     calls: list[Call]
-    final: dict[int, Origin]
+    final: dict[int, Final]
     read: set[Call]
+    wanted: list[int]
 
     @classmethod
     def of(
         cls,
         tx: optax.GradientTransformation,
-        grads: optax.Updates,
+        grads: Callable[..., optax.Updates],
         state: optax.OptState,
         params: optax.Params,
         extra: dict[str, Any],
+        inputs: Sequence[Any] = (),
     ) -> TracedUpdate:
-        """Traces ``tx.update``, which is called once."""
+        """Traces ``tx.update``, once. Its gradients are ``grads(*inputs)``, of abstract inputs."""
         calls: list[Call] = []
-        final: dict[int, Origin] = {}
-        is_final: list[bool] = []
+        final: dict[int, Final] = {}
+        wanted: list[int] = []
 
-        def record() -> tuple[optax.Updates, optax.OptState]:
+        def record(*inputs: Any) -> tuple[optax.Updates, optax.OptState]:
             recorder = Recording()
             with recorder.started():
-                updates, new_state = tx.update(grads, state, params, **extra)
+                updates, new_state = tx.update(grads(*inputs), state, params, **extra)
             calls.extend(recorder.calls)
-            flat, flat_params = Flat.of(updates), Flat.of(params)
-            lined_up = flat.paths == flat_params.paths
-            for i, update in enumerate(flat.leaves):
-                origin = recorder.origins.get(update) if lined_up else None
-                if origin and origin.call.param is flat_params.leaves[i]:
-                    final[i] = origin
-                if update is not None:
-                    is_final.append(i in final)
+            final.update(_find_final(recorder, updates, params, state, new_state))
+            present = [i for i, update in enumerate(Flat.of(updates).leaves) if update is not None]
+            replaced = {each.place for each in final.values()}
+            wanted.extend(n for n, i in enumerate(present) if i not in final)
+            places = range(len(jax.tree.leaves(new_state)))
+            wanted.extend(len(present) + n for n in places if n not in replaced)
             return updates, new_state
 
-        jaxpr, shapes = jax.make_jaxpr(record, return_shape=True)()
-        outputs = jaxpr.jaxpr.outvars
-        others = [var for var, done in zip(outputs, is_final, strict=False) if not done]
-        needed = needed_variables(jaxpr.jaxpr, [*others, *outputs[len(is_final) :]])
-        read = {
-            eqn.params["call"]
-            for eqn in jaxpr.jaxpr.eqns
-            if eqn.primitive is recording.placeholder and eqn.outvars[-1] in needed
-        }
-        return cls(jaxpr, jax.tree.structure(shapes), calls, final, read)
+        jaxpr, shapes = jax.make_jaxpr(record, return_shape=True)(*inputs)
+        eqns = _placeholders(jaxpr)
+        operands = (atom for each in final.values() for atom in eqns[each.call].invars)
+        needed = needed_variables(
+            jaxpr.jaxpr, [*operands, *(jaxpr.jaxpr.outvars[n] for n in wanted)]
+        )
+        read = {call for call, eqn in eqns.items() if eqn.outvars[-1] in needed}
+        return cls(jaxpr, jax.tree.structure(shapes), calls, final, read, wanted)
 
-    def run(self) -> tuple[optax.Updates, optax.OptState, dict[int, jax.Array]]:
-        """Returns the updates, the new state, and the parameter for each place in ``final``."""
-        pager, stepped = Pager(), {}
-        rounded = {origin.call: origin.rounded for origin in self.final.values()}
+    @property
+    def equations(self) -> dict[Call, core.JaxprEqn]:
+        """Each call's placeholder."""
+        return _placeholders(self.jaxpr)
+
+    def start(self, stepped: dict[Call, Results]) -> Evaluation:
+        """Puts kernels in place of the placeholders.
+
+        Args:
+            stepped: Takes the results of the calls in ``final``. One that is there is not run.
+        """
+        pager, final = Pager(), {each.call: each for each in self.final.values()}
 
         def run_call(call: Call, x: Operands) -> Results:
-            if call in rounded:
-                new = call.leaf.parameter(x, pager, rounded[call], call in self.read)
-                stepped[call] = new.param
-                return new._replace(param=None)
-            if call in self.read:
-                return call.leaf.update(x, pager)
-            unread = jnp.zeros_like(x.grad, call.leaf.update_output(x).dtype)
-            return call.leaf.moments(x, pager)._replace(update=unread)
+            if call not in final:
+                return (call.leaf.update if call in self.read else call.leaf.moments)(x, pager)
+            if call not in stepped:
+                x = x._replace(correction=final[call].correction)
+                stepped[call] = call.leaf.parameter(x, pager, final[call].rounds, call in self.read)
+            return stepped[call]._replace(param=None, correction=None)
 
         for call in self.calls:
             call.run = functools.partial(run_call, call)
-        updates, state = jax.tree.unflatten(self.tree, core.jaxpr_as_fun(self.jaxpr)())
-        params = {i: stepped[origin.call] for i, origin in self.final.items()}
+        return Evaluation(self.jaxpr)
+
+    def finish(
+        self, outputs: list[Any], stepped: dict[Call, Results]
+    ) -> tuple[optax.Updates, optax.OptState, dict[int, jax.Array]]:
+        """Returns the updates, the new state, and the parameter for each place in ``final``."""
+        first = self.tree.children()[0].num_leaves
+        for each in self.final.values():
+            if each.place is not None:
+                outputs[first + each.place] = stepped[each.call].correction
+        updates, state = jax.tree.unflatten(self.tree, outputs)
         self.forget_arrays()
-        return updates, state, params
+        return updates, state, {i: stepped[each.call].param for i, each in self.final.items()}
+
+    def run(self) -> tuple[optax.Updates, optax.OptState, dict[int, jax.Array]]:
+        """Evaluates an update that has no inputs. It returns what :meth:`finish` does."""
+        stepped: dict[Call, Results] = {}
+        outputs = self.start(stepped).get(self.jaxpr.jaxpr.outvars, effects=True)
+        return self.finish(outputs, stepped)
 
     def forget_arrays(self) -> None:
         """JAX may cache the jaxpr, and with it the calls, which must then hold no tracer."""
@@ -106,10 +142,27 @@ class TracedUpdate:
             call.param, call.skips, call.run = None, [], None
 
 
-def needed_variables(jaxpr: core.Jaxpr, outputs: Iterable[Any]) -> set[core.Var]:
-    """Returns the variables that ``outputs`` or a side effect depend on."""
-    needed = {var for var in outputs if isinstance(var, core.Var)}
-    for eqn in reversed(jaxpr.eqns):
-        if eqn.effects or not needed.isdisjoint(eqn.outvars):
-            needed.update(var for var in eqn.invars if isinstance(var, core.Var))
-    return needed
+def _placeholders(jaxpr: core.ClosedJaxpr) -> dict[Call, core.JaxprEqn]:
+    eqns = jaxpr.jaxpr.eqns
+    return {eqn.params["call"]: eqn for eqn in eqns if eqn.primitive is recording.placeholder}
+
+
+def _find_final(
+    recorder: Recording, updates: Any, params: Any, state: Any, new_state: Any
+) -> Iterator[tuple[int, Final]]:
+    flat, flat_params = Flat.of(updates), Flat.of(params)
+    if flat.paths != flat_params.paths:
+        return
+    given = set(map(id, jax.tree.leaves(state)))
+    places = {id(array): n for n, array in enumerate(jax.tree.leaves(new_state))}
+    for i, update in enumerate(flat.leaves):
+        origin = recorder.origins.get(update)
+        if origin is None or origin.call.param is not flat_params.leaves[i]:
+            continue
+        if origin.corrections is None:
+            yield i, Final(origin.call, origin.rounded)
+        elif id(origin.corrections[0]) in given and id(origin.corrections[1]) in places:
+            yield (
+                i,
+                Final(origin.call, False, origin.corrections[0], places[id(origin.corrections[1])]),
+            )

@@ -136,7 +136,9 @@ def test_an_unknown_instruction_set(monkeypatch):
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if "weight_decay" in ACCEPTED[name]])
 def test_decay_without_parameters(name):
     tx = build(name, weight_decay=0.1)
-    with pytest.raises(ValueError, match=r"params is None.*weight_decay"):
+    with pytest.raises(
+        ValueError, match="params is None" + ".*weight_decay" * ("lars" not in name)
+    ):
         jax.eval_shape(lambda p: tx.update(p, tx.init(p)), PARAMS)
 
 

@@ -40,7 +40,10 @@ def test_runs_and_plots(path, tmp_path, monkeypatch):
     monkeypatch.setattr(plt, "show", show)
     monkeypatch.chdir(tmp_path)
     names = {"__name__": __name__}
+    monkeypatch.setattr(sys, "path", sys.path.copy())
     for i, code in enumerate(code_in(path)):
+        code = code.replace('"../examples"', repr(str(ROOT / "examples")))
+        code = code.replace('"HuggingFaceTB/SmolLM2-135M", 30, 256', '"tiny", 4, 16')
         exec(compile(code, f"{path.name}, code cell {i}", "exec"), names)
     assert shown and all(shown)
 

@@ -202,6 +202,10 @@ SAME_MOMENTS = {
     "amsgrad": {"amsgrad"},
     "lion": {"lion"},
     "sgd": {"sgd"},
+    "rmsprop": {"rmsprop"},
+    "adagrad": {"adagrad"},
+    "lars": {"lars"},
+    "ademamix": {"ademamix"},
 }
 
 

@@ -15,7 +15,7 @@ PLAIN = [name for name in NAMES if not name.startswith(("quirk_", "state8_"))]
 
 
 def test_every_recording_is_there():
-    assert len(NAMES) == 49
+    assert len(NAMES) == 55
 
 
 @pytest.mark.parametrize("backend", ["cpu", "xla"])

@@ -39,6 +39,8 @@ inline __m512i Permuted(__m512i order, __m512i x) {
 
 #define _mm512_fmadd_ps(a, b, c) BOTH(__m512, _mm256_fmadd_ps(PS(a), PS(b), PS(c)))
 #define _mm512_sqrt_ps(x) BOTH(__m512, _mm256_sqrt_ps(PS(x)))
+#define _mm512_min_ps(a, b) BOTH(__m512, _mm256_min_ps(PS(a), PS(b)))
+#define _mm512_max_ps(a, b) BOTH(__m512, _mm256_max_ps(PS(a), PS(b)))
 #define _mm512_cvtepi8_epi32(x) BOTH(__m512i, _mm256_cvtepi8_epi32(EIGHT_BYTES(x)))
 #define _mm512_cvtepu8_epi32(x) BOTH(__m512i, _mm256_cvtepu8_epi32(EIGHT_BYTES(x)))
 #define _mm512_cvtepu16_epi32(x) BOTH(__m512i, _mm256_cvtepu16_epi32(Part<__m128i>(x, h)))

@@ -76,7 +76,7 @@ uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Ty
   const int64_t stored = bits == 4 ? segments * ((segment + 1) / 2) : size;
   const bool signs = output == Output::kDirection && !std::strcmp(rule.name, "lion");
   const Type written = signs ? Type::kSign : output == Output::kUpdate ? type : Type::kFloat32;
-  Buffer grad(type, size), param(type, size), out(written, size);
+  Buffer grad(type, size), param(type, size), out(written, size), correction(Type::kSign, size);
   std::vector<Buffer> moments(rule.moments, Buffer(bits ? Type::kSign : type, stored));
   std::vector<Buffer> metas(rule.moments, Buffer(Type::kFloat32, blocks));
   float scalars[] = {0.5, 0.01, 0.1, 0.01, 0, 0.9, 0.1, 0.99, 0.01, 2, 0.1, 3, 0, 1e-8, 0, 1};
@@ -92,13 +92,15 @@ uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Ty
   for (; job.count < 3; ++job.count) {
     grad.Fill(300);
     job.stochastic = job.count == 1;
+    const bool master = output == Output::kParameter && type != Type::kFloat32 && job.count > 0;
+    if (master && bits != 4) job.correction = correction.array();
     job.large = type == Type::kFloat32;
     scalars[10] = job.count == 1 ? 0.1f : 0;  // Adam's g_weight, which takes it the long way.
     std::thread other(kernel, job, blocks / 2, blocks);
     kernel(job, 0, blocks / 2);
     other.join();
   }
-  uint64_t hash = out.Hash(param.Hash(0, true), !signs);
+  uint64_t hash = out.Hash(param.Hash(correction.Hash(0, false), true), !signs);
   for (int k = 0; k < rule.moments; ++k) hash = metas[k].Hash(moments[k].Hash(hash, !bits), false);
   return hash;
 }

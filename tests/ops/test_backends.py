@@ -141,8 +141,9 @@ def assert_one_code_apart(actual, expected, name, leaf, kind):
         layout = Layout.read(RAGGED[leaf].shape, codes.shape, meta.shape)
         top, grid = kind.top_code(layout.bits), grids.Grid.unpack(packing.split_meta(meta, layout))
         codes = packing.split_codes(codes, layout, kind)
+        codes = codes if kind.signed else codes & 0xFF
         below, value, above = (
-            np.asarray(grids.decode(np.clip(codes + d, -top * kind.signed, top), grid))
+            np.asarray(grids.decode(np.clip(codes + d, -top * kind.signed, top), grid, kind))
             for d in (-1, 0, 1)
         )
         return value, np.maximum(value - below, above - value)

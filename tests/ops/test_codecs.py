@@ -197,10 +197,13 @@ def test_the_format_is_fixed():
     assert quantopt.dequantize(q).tolist() == [0, 0.5, 1, -2, 7]
 
 
-@pytest.mark.parametrize("kind", [kind for kind in MomentKind if kind is not MomentKind.MAXIMUM])
-def test_dither_is_uniform_over_time_at_each_position(kind):
+@pytest.mark.parametrize(
+    ("kind", "moment"), [(MomentKind.VALUE, 0), (MomentKind.RATIO, 1), (MomentKind.SQUARE, 1)]
+)
+def test_dither_is_uniform_over_time_at_each_position(kind, moment):
     block, position, count = np.ix_(*(np.arange(n, dtype=np.uint32) for n in (4, 32, 1000)))
-    offsets = np.sort(jax.jit(dither, static_argnums=0)(kind, block, position, count))
+    offsets = jax.jit(dither, static_argnums=(0, 1))(kind, moment, block, position, count)
+    offsets = np.sort(np.float64(offsets)) + 0.5
     assert 0 < offsets.min() < offsets.max() < 1
     assert np.abs(offsets - (np.arange(1000) + 0.5) / 1000).max() < 0.01
 

@@ -76,12 +76,14 @@ def triton_modules(monkeypatch):
 
 
 @each_rule
-@pytest.mark.parametrize("half", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_interpreted_kernel_agrees_with_xla(rule, half):
-    """Each half has every codec and type, and takes the two ways to step in turn."""
+@pytest.mark.parametrize(
+    "part", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
+)
+def test_interpreted_kernel_agrees_with_xla(rule, part):
+    """Each part has every codec. From rule to rule it takes each type and way to step in turn."""
     specs, inputs = steps_of(rule)
-    turn = RULES.index(rule) + half
-    chosen = [i for i in range(len(specs)) if i % 2 == (i // 2 + turn) % 2]
+    turn = RULES.index(rule) + part
+    chosen = [i for i in range(len(specs)) if i % 6 == (i // 6 + turn) % 6]
     kernel = functools.partial(triton.step, target=Target("cuda", interpret="triton"))
     assert_agrees_with_xla(kernel, [specs[i] for i in chosen], [inputs[i] for i in chosen], QUICK)
 

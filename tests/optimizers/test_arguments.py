@@ -34,6 +34,12 @@ OTHER |= {"threshold": 7, "decay_mode": "coupled", "max_grad_norm": 1, "total_st
 OTHER |= {"optim_bits": 8, "min_8bit_size": 5000, "percentile_clipping": 5, "args": object()}
 OTHER |= {"mode": "smooth", "smooth_beta": 2.0}
 OTHER |= {"loss_scale": 1e9, "is_paged": True, "backend": "xla"}
+OTHER |= {"b3": 0.5, "alpha": 0.5, "t_alpha": 9, "t_beta3": 9, "lr_decay": 0.5, "max_unorm": 0.01}
+OTHER |= {"initial_scale": 1.0, "initial_accumulator_value": 1.0, "trust_coefficient": 0.1}
+OTHER |= {"trust_ratio_mask": False, "ns_coeffs": "dion", "ns_steps": 2, "beta": 0.5}
+OTHER |= {"preconditioning": "aol", "consistent_rms": 0.2, "adam_learning_rate": 0.3}
+OTHER |= {"adam_b1": 0.5, "adam_b2": 0.5, "adam_eps_root": 0.1, "adam_weight_decay": 0.3}
+OTHER |= {"muon_weight_dimension_numbers": {"w": None, "b": None}}
 OTHER["shardings"] = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "x"), jax.P("x"))
 
 
@@ -43,6 +49,7 @@ def options_of(name):
 
 def base(name):
     values = BASE | ({"warmup": 0.1} if "openai" in name else {})  # There it is a share.
+    values |= {"betas": (0.9, 0.95, 0.99)} if "AdEMAMix" in name else {}
     return {key: value for key, value in values.items() if key in options_of(name)}
 
 
@@ -61,6 +68,10 @@ def other_value(name, key):
         return 32
     if key in ("paged", "is_paged"):
         return "Paged" not in name
+    if key == "betas" and "AdEMAMix" in name:
+        return (0.5, 0.6, 0.7)
+    if key == "weight_decay_mask" and name.startswith(("muon", "lars")):
+        return False
     default = options_of(name)[key].default
     return not default if isinstance(default, bool) else OTHER[key]
 

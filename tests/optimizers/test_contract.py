@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import re
 
 import chex
 import jax
@@ -11,6 +12,7 @@ import optax
 import pytest
 from absl.testing import parameterized
 from cases import BY_RULE, OPTIMIZERS, assert_identical
+from kernel_cases import WITHOUT_OPTIMIZER
 
 import quantopt
 from quantopt.ops import rules
@@ -29,7 +31,7 @@ def test_the_table_has_every_optimizer():
         *quantopt.optimizers.BY_NAME
     }
     assert set(quantopt.optimizers.BY_NAME) < set(quantopt.__all__)
-    assert set(BY_RULE) == set(rules.ALL)
+    assert set(BY_RULE) == set(rules.ALL) - set(WITHOUT_OPTIMIZER)
 
 
 @pytest.mark.parametrize("name", quantopt.optimizers.BY_NAME)
@@ -71,12 +73,14 @@ def test_types_and_structure_never_change(name, dtype):
 def test_tree_utils_find_the_fields(name):
     tx, params = build(name, CODECS[1]), {"a": TARGET, "b": np.float32(1)}
     state = optax.tree.set(tx.init(params), count=jnp.int32(5))
-    assert optax.tree.get(state, "count") == 5
+    assert {int(count) for _, count in optax.tree.get_all_with_path(state, "count")} == {5}
+    if name == "muon":  # As in Optax, partition masks what map_params would have to match.
+        return
     labels = optax.tree.map_params(
         tx, lambda _, label: label, state, {"a": "A", "b": "B"}, transform_non_params=lambda _: "-"
     )
-    leaves = jax.tree.leaves(labels)
-    assert leaves[0] == leaves[-1] == "-" and leaves[1:-1] == ["A", "B"] * (len(leaves) // 2 - 1)
+    leaves = "".join(jax.tree.leaves(labels))
+    assert re.fullmatch(r"-+(AB)+-+", leaves)
 
 
 def test_the_count_saturates():
@@ -96,4 +100,5 @@ class Variants(parameterized.TestCase):
         updates, _ = self.variant(tx.update)(TARGET, state, TARGET)
         twin = build(name, "float32")
         expected, _ = twin.update(TARGET, twin.init(TARGET), TARGET)
-        chex.assert_trees_all_close(updates, expected, rtol=1e-4)
+        # Adagrad's first step already reads a rounded value: its initial sum.
+        chex.assert_trees_all_close(updates, expected, rtol=1e-3 if name == "adagrad" else 1e-4)

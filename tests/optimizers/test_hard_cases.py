@@ -41,11 +41,6 @@ COARSENESS = {"8bit": 1, "4bit": 8}
 NEIGHBOURS = {"8bit": 0.15, "4bit": 0.6}
 
 
-def missed_at_4_bits(request, codec, reason):
-    if codec == "4bit":
-        request.applymarker(pytest.mark.xfail(reason=f"a known miss: {reason}", strict=True))
-
-
 @functools.cache
 def _runner(case, backend, codec):
     if backend is None:
@@ -130,8 +125,7 @@ class TestValues:
         if case is ADAM:
             assert relative_error(ours, twin) < NEIGHBOURS[codec]
 
-    def test_the_second_moment_does_not_stall(self, backend, codec, request):
-        missed_at_4_bits(request, codec, "the mean step follows the twin's, but not within 5%")
+    def test_the_second_moment_does_not_stall(self, backend, codec):
         scale = np.where(np.arange(6000) < 1000, np.float32(1), np.float32(0.1))
         ours, twin = both(ADAM, backend, codec, scale[:, None] * NOISE[0])
         ours, twin = (np.abs(r.updates[1000:]).reshape(10, -1).mean(1) for r in (ours, twin))
@@ -161,14 +155,14 @@ def test_every_code_survives_decoding_and_encoding(kind):
 
     @jax.jit
     def there_and_back(blocks):
-        grid = grids.Grid.unpack(grids.encode(blocks, kind, 8, 0.5)[1].pack())
-        values = grids.decode(codes, grid)
-        return values, grids.to_codes(grids.to_bits(jnp.abs(values)), grid, kind, 8, 0.5)
+        grid = grids.Grid.unpack(grids.encode(blocks, kind, 8)[1].pack())
+        values = grids.decode(codes, grid, kind)
+        return values, grids.to_codes(grids.to_bits(jnp.abs(values)), values, grid, kind, 8, 0.0)
 
     values, again = jax.device_get(there_and_back(blocks))
     assert np.isfinite(values).all()
     assert (np.diff(values) > 0).all()
-    np.testing.assert_array_equal(np.sign(values) * again, np.broadcast_to(codes, again.shape))
+    np.testing.assert_array_equal(again, np.broadcast_to(codes, again.shape))
 
 
 SHAPES = [(), (0,), (0, 5), (4097,), (50257, 3), (3, 50257), (3, 3, 64, 65)]
@@ -289,11 +283,9 @@ def test_a_leaf_past_32_bit_indices_is_right_in_its_last_block():
 @each_codec
 @each_backend
 @each_case(CORE)
-def test_rounding_noise_never_feeds_on_itself(case, backend, codec, request):
+def test_rounding_noise_never_feeds_on_itself(case, backend, codec):
     """Blocks that span 30 decades have coarse grids, on which noise could grow without bound."""
-    if case.name == "adamw":
-        missed_at_4_bits(request, codec, "the largest second moment is 13 times the twin's")
     grads = NOISE * np.float32(10.0 ** (-30 * np.random.default_rng(2).random(SIZE)))
     ours, twin = both(case, backend, codec, grads)
     for name, value in moments(case.rule, ours.state, shape=(SIZE,)).items():
-        assert np.abs(value).max() < 4 * np.abs(getattr(inner(twin.state), name)).max()
+        assert np.abs(value).max() < 2 * np.abs(getattr(inner(twin.state), name)).max()

@@ -218,6 +218,12 @@ def test_8bit_form_passes_on_every_argument(name):
 
     accepted = inspect.signature(short).parameters
     # Placement does not show in a program for the CPU, so `paged` is left out.
+    values |= {"decay": 0.5, "initial_scale": 0.5, "eps_in_sqrt": False, "centered": True}
+    values |= {
+        "initial_accumulator_value": 0.5,
+        "trust_coefficient": 0.5,
+        "trust_ratio_mask": False,
+    }
     assert set(accepted) <= {*values, "nesterov", "dampening", "paged", "shardings"}
     for exclusive in [
         {"nesterov": True, "amsgrad": False, "fold_eps": False},

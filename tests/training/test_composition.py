@@ -66,7 +66,7 @@ def test_every_optimizer_keeps_its_types_inside_all_the_wrappers(name):
             tx = WRAPPERS[wrapper](tx)
         grads = noise_like(params.fast, steps=2)
         end = jax.eval_shape(functools.partial(scan, optax.lookahead(tx, 2, 0.5)), params, grads)
-        assert optax.tree.get(end.state, "format") is not None
+        assert optax.tree.get_all_with_path(end.state, "format")
 
 
 @each_codec

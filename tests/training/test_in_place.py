@@ -261,3 +261,10 @@ def test_a_plain_update_takes_the_gradients_memory(dtype):
 def test_gradients_whose_squares_overflow_are_finite():
     tx, grads = quantopt.apply_if_finite(optax.identity(), 1), np.float32([3e38, -3e38])
     assert jax.jit(tx.update)(grads, tx.init(grads))[1].last_finite
+
+
+def test_a_last_stage_without_moments_gets_the_update_before_it():
+    tx = optax.chain(quantopt.scale_by_lion(codec="8bit"), quantopt.sgd(0.5))
+    params = jnp.ones(4096)
+    step = jax.jit(lambda p: quantopt.apply_gradients(tx, p, tx.init(p), p)[0])
+    assert (step(params) == 0.5).all()

@@ -123,7 +123,7 @@ def _kernel(
     from quantopt.ops.backends import mosaic_memory
     from quantopt.ops.backends.mosaic_layouts import TileLayout
 
-    held = TileLayout(tile.lanes, tile.vector)
+    held = TileLayout(tile.lanes, tile.vector, interpret)
     memory: Any = _Interpreted if interpret else mosaic_memory
     first_block = lax.axis_index("tile") * np.int32(tile.rows)
     first = lax.div(first_block, np.int32(layout.blocks_per_segment))
@@ -171,6 +171,7 @@ def _kernel(
         param=None if old.param is None else memory.load(old.param, *values),
         moments=tuple(memory.load(ref, *codes) for ref in old.moments),
         metas=tuple(memory.load(ref, *words) for ref in old.metas),
+        correction=None if old.correction is None else memory.load(old.correction, *values),
     )
     result = held.call(maths, scalars, x, number, cell)
     for name in spec.output.arrays(old):

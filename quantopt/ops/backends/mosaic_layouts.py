@@ -16,6 +16,8 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
 
+from quantopt.ops.backends import mosaic_maths
+
 
 @dataclasses.dataclass(frozen=True)
 class TileLayout:
@@ -24,10 +26,12 @@ class TileLayout:
     Attributes:
         lanes: The threads that share a row.
         vector: The adjacent cells in a register.
+        interpret: Pallas' interpreter runs the kernel, and it cannot run inline PTX.
     """
 
     lanes: int
     vector: int
+    interpret: bool
 
     @property
     def cells(self) -> Any:
@@ -78,6 +82,9 @@ class TileLayout:
             # Mosaic's own carry NaN, by an instruction that a T4 lacks. Ours never meet one.
             a, b = operands
             return lax.select(a < b if name == "min" else a > b, a, b)
+        per_cell = jnp.ndim(operands[0]) == 2 and operands[0].dtype == jnp.float32
+        if name in mosaic_maths.OPERATIONS and per_cell and not self.interpret:
+            return mosaic_maths.apply(name, self.cells, *operands)
         return eqn.primitive.bind(*operands, **eqn.params)
 
     def _broadcast(self, x: Any, shape: tuple[int, ...]) -> Any:

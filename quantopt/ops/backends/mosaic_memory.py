@@ -1,6 +1,6 @@
 """Masked loads and stores for Mosaic GPU, which has none. They are inline PTX.
 
-This is the only file that reaches outside JAX's public API. It can go once
+Only this file and ``mosaic_maths`` reach outside JAX's public API. It can go once
 ``jax.experimental.pallas.mosaic_gpu.load`` and ``store`` take offsets and a mask.
 
 Arrays are flat. A cell lies at ``first * stride + offset``, where the product has 64 bits, and a

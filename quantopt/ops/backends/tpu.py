@@ -54,9 +54,8 @@ def _step_float16(spec: StepSpec, target: Target, x: Operands) -> Results:
     """TPUs have no float16 of their own, so the kernel works on float32 copies."""
     wide = jax.tree.map(lambda a: a.astype(jnp.float32) if a.dtype == jnp.float16 else a, x)
     inner = dataclasses.replace(spec, output=Direction(over_gradient=True))
-    new = _step(
-        inner, target, wide._replace(param=wide.param if inner.reads_param else None, seed=None)
-    )
+    param = wide.param if inner.reads_param else None
+    new = _step(inner, target, wide._replace(param=param, correction=None, seed=None))
     moments = tuple(m.astype(was.dtype) for m, was in zip(new.moments, x.moments, strict=True))
     return Results(moments, new.metas, **write_output(spec, list(x.scalars), new.update, x))
 
@@ -94,14 +93,14 @@ def _step(spec: StepSpec, target: Target, x: Operands) -> Results:
     height = (1 + lag) * windows.width + ceil_div(windows.layout.block, LANES) * LANES
     dtypes = [jnp.float32, *[jnp.int32 if x.metas else jnp.float32] * len(x.moments)]
     transposed = [pltpu.VMEM((height, LANES), dtype) for dtype in dtypes]
-    param = pltpu.VMEM((LANES, windows.width), (x.grad if x.param is None else x.param).dtype)
+    weights = {name: pltpu.VMEM((LANES, windows.width), a.dtype) for name, a in _weights(x).items()}
     results = pl.pallas_call(
         functools.partial(_kernel, spec, windows, jax.tree.structure(views)),
         out_shape=jax.tree.leaves(types),
         grid=(windows.batch, ceil_div(windows.rows, LANES), windows.count + lag),
         in_specs=reads,
         out_specs=specs(types, lambda j: jnp.maximum(j - lag, 0)),
-        scratch_shapes=[_Scratch(transposed, transposed, param)],
+        scratch_shapes=[_Scratch(transposed, transposed, weights)],
         input_output_aliases=spec.aliases(x),
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "parallel", "arbitrary"),
@@ -121,12 +120,17 @@ class _Scratch(NamedTuple):
     Attributes:
         before: The gradient and the old codes, transposed.
         after: The direction and the new codes, transposed.
-        param: With a halo, the parameter of the window that is being stepped.
+        weights: With a halo, the parameter and correction of the window that is being stepped.
     """
 
     before: list[Any]
     after: list[Any]
-    param: Any
+    weights: dict[str, Any]
+
+
+def _weights(x: Operands) -> dict[str, Any]:
+    arrays = {"param": x.param, "correction": x.correction}
+    return {name: array for name, array in arrays.items() if array is not None}
 
 
 def _kernel(spec: StepSpec, windows: Windows, tree: Any, *refs: Any) -> None:
@@ -141,7 +145,7 @@ def _kernel(spec: StepSpec, windows: Windows, tree: Any, *refs: Any) -> None:
         step_count=old.step_count[0].astype(jnp.uint32),
         seed=None if old.seed is None else old.seed[0].astype(jnp.uint32),
         grad=old.grad[...],
-        param=None if old.param is None else old.param[...],
+        **{name: ref[...] for name, ref in _weights(old).items()},
     )
     inputs = gradient(spec, scalars, x), *(ref[...] for ref in old.moments)
     step_window = functools.partial(_step_window, spec, windows, scalars, new, scratch, first_row)
@@ -157,10 +161,10 @@ def _kernel(spec: StepSpec, windows: Windows, tree: Any, *refs: Any) -> None:
         halo = windows.halo * width // windows.width
         before[:width], after[:halo] = before[width : 2 * width], after[width : width + halo]
         before[width : 2 * width] = values.astype(before.dtype).T
-    earlier = x if x.param is None else x._replace(param=scratch.param[...])
+    earlier = x._replace(**{name: ref[...] for name, ref in scratch.weights.items()})
     pl.when(turn > 0)(lambda: step_window(earlier, turn - 1))
-    if x.param is not None:
-        scratch.param[...] = x.param
+    for name, values in _weights(x).items():
+        scratch.weights[name][...] = values
 
 
 def _step_window(

@@ -120,6 +120,7 @@ def _kernel(
         None if old.param is None else load(old.param),
         tuple(map(load_moment, old.moments, spec.rule.moments.values())),
         tuple(load(ref, number, exists) for ref in old.metas),
+        None if old.correction is None else load(old.correction),
         None if old.seed is None else old.seed[0],
     )
     position = at.position.astype(jnp.uint32)

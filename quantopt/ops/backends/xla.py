@@ -78,6 +78,7 @@ def _step_in_chunks(spec: StepSpec, x: Operands, on_cpu: bool) -> Results:
         part = x._replace(
             grad=take(now.grad, 0),
             param=take(now.param, 0),
+            correction=take(now.correction, 0),
             moments=take(held.moments, 1),
             metas=take(held.metas, 2),
         )
@@ -152,6 +153,7 @@ def _step_blocks(
     tiled = x._replace(
         grad=packing.split(x.grad, layout),
         param=None if x.param is None else packing.split(x.param, layout),
+        correction=None if x.correction is None else packing.split(x.correction, layout),
         moments=tuple(
             packing.split_codes(m, layout, k) for m, k in zip(x.moments, kinds, strict=True)
         ),

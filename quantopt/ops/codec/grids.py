@@ -8,6 +8,7 @@ encoder picks the grid. Everything here must lower to Triton as well as to XLA.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -27,6 +28,12 @@ _MANTISSA = 23
 _STEP_SHIFT = 4  # Metadata holds step / 16, in 24 bits.
 _MAX_STEP = 0xFFFFFF << _STEP_SHIFT
 _MAX_KNEE = 250
+_LEAST_NORMAL_KNEE = 32  # Below it, the gap between two codes can be denormal.
+_SIGN_BIT = np.int32(-(2**31))
+_WHOLE = np.float32(1.5 * 2**_MANTISSA)
+_OCTAVE = 1 << _MANTISSA
+# In units of the last place: about 0.1% of a value. A peak this near a code has not moved.
+_STILL = np.float32(2.0**13)
 
 
 class Grid(NamedTuple):
@@ -56,8 +63,9 @@ def from_bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, jnp.float32)
 
 
-def decode(codes: jax.Array, grid: Grid) -> jax.Array:
+def decode(codes: jax.Array, grid: Grid, kind: MomentKind) -> jax.Array:
     """Returns the float32 values of int32 ``codes``."""
+    codes = codes if kind.signed else codes & 0xFF  # They may have been stored as int8.
     base = grid.knee << _MANTISSA
     magnitude = from_bits(base + jnp.abs(codes) * grid.step) - from_bits(base)
     return jnp.where(codes < 0, -magnitude, magnitude)
@@ -67,7 +75,7 @@ def encode(
     x: jax.Array,
     kind: MomentKind,
     bits: int,
-    offset: jax.Array | float,
+    dither: Callable[[jax.Array | None], jax.Array] | None = None,
     previous: Grid | None = None,
     axis: int | tuple[int, ...] = -1,
 ) -> tuple[jax.Array, Grid]:
@@ -75,31 +83,63 @@ def encode(
 
     NaN is stored as zero, and an infinity as its block's largest finite magnitude. Neither
     reaches the grid, so a bad value costs its neighbours nothing.
+
+    Args:
+        x: The values.
+        kind: What they are used for.
+        bits: Width of a code.
+        dither: Takes which blocks are slow, and returns offsets. By default codes are the nearest.
+        previous: The grids that the values were last stored on.
+        axis: The axes along which one block lies.
     """
-    magnitude = to_bits(x) & 0x7FFFFFFF
-    huge = magnitude >= HUGE.view(np.int32)
-    infinite = huge & (magnitude <= 0x7F800000)
-    magnitude = jnp.where(huge | (magnitude < 1 << _MANTISSA), np.int32(0), magnitude)
+    size = jnp.abs(x)
+    magnitude = to_bits(jnp.where(size < HUGE, size, np.float32(0)))
     largest = magnitude.max(axis, keepdims=True)
-    grid = _choose_grid(magnitude, largest, kind, bits, previous, axis)
-    magnitude = jnp.where(infinite, largest, magnitude)
-    if not kind.signed:
-        return to_codes(magnitude, grid, kind, bits, offset), grid
-    # The offset is added to the signed value, which spares a CPU taking the sign off.
-    negative = to_bits(x) < 0
-    up = jnp.asarray(offset, jnp.float32)
-    codes = to_codes(magnitude, grid, kind, bits, jnp.where(negative, 1.0 - up, up))
-    return jnp.where(negative, -codes, codes), grid
+    grid, slow = _choose_grid(magnitude, largest, kind, bits, previous, axis)
+    offset = 0.0 if dither is None else dither(slow)
+    magnitude = jnp.where(size >= HUGE, largest, magnitude)
+    return to_codes(magnitude, x, grid, kind, bits, offset), grid
 
 
 def to_codes(
-    magnitude: jax.Array, grid: Grid, kind: MomentKind, bits: int, offset: jax.Array | float
+    magnitude: jax.Array,
+    x: jax.Array,
+    grid: Grid,
+    kind: MomentKind,
+    bits: int,
+    offset: jax.Array | float,
 ) -> jax.Array:
-    """Returns the unsigned codes on ``grid`` of magnitudes given as bit patterns."""
-    steps = _height(magnitude, grid.knee) * (1.0 / grid.step.astype(jnp.float32))
-    codes = jnp.minimum((steps + offset).astype(jnp.int32), kind.top_code(bits))
+    """Returns the codes of magnitudes given as bit patterns, with the signs of ``x``."""
+    height, top = _height(magnitude, grid.knee), kind.top_code(bits)
+    steps = height * (1.0 / grid.step.astype(jnp.float32))
+    if bits == 4 and kind is not MomentKind.MAXIMUM:
+        steps = _by_value(steps, magnitude, grid, kind)
+    if kind.signed:
+        steps = from_bits(to_bits(steps) | (to_bits(x) & _SIGN_BIT))
+    # The sum's last place is 1, so adding rounds. That costs a GPU less than a conversion.
+    codes = jnp.minimum(to_bits((steps + offset) + _WHOLE) - _WHOLE.view(np.int32), top)
     # A denominator never collapses to zero.
-    return codes if kind.signed else jnp.maximum(codes, jnp.minimum(magnitude, 1))
+    return jnp.maximum(codes, -top if kind.signed else jnp.minimum(magnitude, 1))
+
+
+def _by_value(steps: jax.Array, magnitude: jax.Array, grid: Grid, kind: MomentKind) -> jax.Array:
+    """Measures the way from one code to the next by value, where ``steps`` has it by logarithm.
+
+    Between 4-bit codes, rounding by logarithm would make an average a quarter too large. A second
+    moment rises by addition and falls by multiplication, so it takes the right time to cross a gap
+    if only the lower half is measured by value. Where its gaps pass an octave, that would often
+    leave it far too small.
+    """
+    whole = jnp.minimum(steps.astype(jnp.int32), kind.top_code(4) - 1)
+    base = grid.knee << _MANTISSA
+    code = base + whole * grid.step
+    below, above = from_bits(code), from_bits(code + grid.step)
+    share = (from_bits(magnitude) + from_bits(base) - below) / (above - below)
+    exact = whole.astype(jnp.float32) + share
+    usable = grid.knee >= _LEAST_NORMAL_KNEE
+    if not kind.signed:
+        usable = (usable & (grid.step < _OCTAVE)) & (share < 0.5)
+    return jnp.where(usable, exact, steps)
 
 
 def _height(magnitude: jax.Array, knee: jax.Array) -> jax.Array:
@@ -117,12 +157,18 @@ def _choose_knee(
         wide = jnp.minimum((mean + high + 1) >> 1, mean + 3)
         return jnp.where(high - mean <= 4, linear, wide)
     if kind is MomentKind.SIGN:
+        if bits == 8:
+            return mean - 2
         # Steps of more than an octave would round a momentum up on average.
-        return mean - 2 if bits == 8 else jnp.maximum(mean + 4, high - 6)
+        return jnp.where(high - mean <= 4, linear, high - 4)
     if kind is MomentKind.RATIO:  # With the usual betas it stays below 8.
         return jnp.where(high <= 129, linear, np.int32(126 if bits == 8 else 128))
     # With few codes, a block's quietest values are given up. That only shortens their steps.
-    return jnp.maximum(low, mean - 16) + 1 if bits == 8 else jnp.maximum(low, mean - 4)
+    if bits == 8:
+        return jnp.maximum(low, mean - 16) + 1
+    # Past a spike the first code lies octaves above the knee. It must not lift the quiet values.
+    quiet = jnp.maximum(low, mean - 4)
+    return quiet - jnp.maximum((((high - quiet) * 3) >> 5) - 2, 0)
 
 
 def _choose_grid(
@@ -132,35 +178,58 @@ def _choose_grid(
     bits: int,
     previous: Grid | None,
     axis: int | tuple[int, ...],
-) -> Grid:
-    exponent = magnitude >> _MANTISSA
-    nonzero = jnp.minimum(exponent, 1).astype(jnp.float32).sum(axis, keepdims=True)
-    total = exponent.astype(jnp.float32).sum(axis, keepdims=True)
-    mean = ((total + 0.5) / jnp.maximum(nonzero, 1.0)).astype(jnp.int32)
-    low = ((exponent - 1) & 0xFF).min(axis, keepdims=True) + 1
+) -> tuple[Grid, jax.Array | None]:
+    """Returns the grids, and for a signed kind which blocks have hardly moved."""
+
+    def total(x: jax.Array) -> jax.Array:
+        # Integers are cheaper, but a whole leaf's sum would overflow them.
+        x = x.astype(jnp.float32) if isinstance(axis, tuple) else x
+        return x.sum(axis, keepdims=True, dtype=x.dtype).astype(jnp.float32)
+
+    nonzero = jnp.maximum(total(jnp.minimum(magnitude, 1)), 1.0)
+    mean = ((total(magnitude >> _MANTISSA) + 0.5) / nonzero).astype(jnp.int32)
+    # The sum wraps, which turns zero into the greatest integer and keeps the others in order.
+    low = ((magnitude + ~_SIGN_BIT).min(axis, keepdims=True) - ~_SIGN_BIT) >> _MANTISSA
     high = largest >> _MANTISSA
     knee = _choose_knee(kind, bits, low, mean, high)
     knee = jnp.clip(jnp.minimum(knee, high + 2), 1, _MAX_KNEE)
 
     # Low bits are filled so that back ends whose last place differs still pick one grid.
-    peak = jnp.maximum(largest, 1 << _MANTISSA) | 0xFFF
+    peak = jnp.maximum(largest, _OCTAVE) | 0xFFF
     per_code = np.float32(1 / kind.top_code(bits))
     step = _height(peak, knee) * per_code
-    # A signed grid ends at its block's peak, so that rounding noise can never feed on itself.
-    # So does one whose codes are two octaves apart.
+    # A new signed grid ends at its block's peak, so that rounding noise can never feed on itself.
+    # So does one whose codes are an octave apart. Other steps are rounded up, to leave room.
     if not kind.signed:
-        # Moving a grid rounds every value anew, and a slow average remembers each rounding.
-        # So its step is rounded up to a few bits, and a grid that still fits well is kept.
-        fine = step < 2.0**24
         low_bits = 0xFFFFF if bits == 8 else 0x7FFFF
-        step = jnp.where(fine, from_bits((to_bits(step) + low_bits) & ~low_bits), step)
-        if previous is not None:
-            old_knee = jnp.clip(previous.knee, 1, _MAX_KNEE)
-            old_step = previous.step.astype(jnp.float32)
-            fits = (_height(peak, old_knee) * per_code <= old_step) & (old_step <= step * 1.25)
-            keep = fine & fits & (jnp.abs(old_knee - knee) <= 1)
-            knee, step = jnp.where(keep, old_knee, knee), jnp.where(keep, old_step, step)
+        step = jnp.where(step < _OCTAVE, from_bits((to_bits(step) + low_bits) & ~low_bits), step)
+    slow = None
+    if previous is not None:
+        old = Grid(jnp.clip(previous.knee, 1, _MAX_KNEE), previous.step.astype(jnp.float32))
+        keep, slow = _compare(old, Grid(knee, step), largest, kind, bits)
+        if slow is not None and bits == 8:
+            # A code to spare lets a slowly growing peak move its grid once, and not at every step.
+            step = jnp.where(slow, step * np.float32(127 / 126), step)
+        knee, step = jnp.where(keep, old.knee, knee), jnp.where(keep, old.step, step)
 
     room = (0x7F000000 - (knee << _MANTISSA)).astype(jnp.float32) * per_code  # Keeps codes finite.
     whole = jnp.minimum(step, room).astype(jnp.int32)
-    return Grid(knee, jnp.clip((whole + 15) & ~15, 16, _MAX_STEP))
+    return Grid(knee, jnp.clip((whole + 15) & ~15, 16, _MAX_STEP)), slow
+
+
+def _compare(
+    old: Grid, new: Grid, largest: jax.Array, kind: MomentKind, bits: int
+) -> tuple[jax.Array, jax.Array | None]:
+    """Returns which blocks keep their grids, and which are slow. The steps are float32 here.
+
+    Moving a grid rounds every value anew, and a slow average remembers each rounding. But a fast
+    average rounds least on a grid that shrinks with it. So a signed grid stays only while its peak
+    rests on one of the top two codes.
+    """
+    spare = old.step * np.float32(kind.top_code(bits)) - _height(largest, old.knee)
+    slack = -16.0 if kind is MomentKind.MAXIMUM else 0.0  # A maximum rests on its code for long.
+    fits = (spare >= slack) & (old.step > 0.0) & (jnp.abs(old.knee - new.knee) <= 1)
+    if not kind.signed:
+        return fits & (old.step <= new.step * 1.25), None
+    rests = (jnp.abs(spare) < _STILL) | (jnp.abs(spare - old.step) < _STILL)
+    return fits & rests, rests | (jnp.abs(spare - 2.0 * old.step) < _STILL)

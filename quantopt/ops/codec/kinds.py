@@ -18,13 +18,16 @@ class MomentKind(enum.Enum):
     """A mean over its root mean square, so of order one."""
     SQUARE = enum.auto()
     """A denominator: unsigned, and its relative error matters at every size."""
+    LONE_SQUARE = enum.auto()
+    """A ``SQUARE`` that is its rule's first moment. It is stored in int8, as every first moment
+    is at 8 bits, so that a state's dtypes tell its codes' width."""
     MAXIMUM = enum.auto()
     """A running maximum of a ``SQUARE``. Nothing pulls it back, so it is never dithered."""
 
     @property
     def signed(self) -> bool:
         """Whether codes carry a sign."""
-        return self not in (MomentKind.SQUARE, MomentKind.MAXIMUM)
+        return self in (MomentKind.VALUE, MomentKind.SIGN, MomentKind.RATIO)
 
     def top_code(self, bits: int) -> int:
         """Returns the largest code."""
@@ -32,4 +35,5 @@ class MomentKind(enum.Enum):
 
     def dtype(self, bits: int) -> np.dtype:
         """Returns the type of the stored codes."""
-        return np.dtype(np.int8 if self.signed and bits == 8 else np.uint8)
+        first = self.signed or self is MomentKind.LONE_SQUARE
+        return np.dtype(np.int8 if first and bits == 8 else np.uint8)

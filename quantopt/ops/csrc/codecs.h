@@ -11,6 +11,9 @@ constexpr int32_t kHugeBits = 253 << 23;
 constexpr int32_t kMaxKnee = 250;
 constexpr uint32_t kGolden = 0x9E3779B9;
 constexpr uint32_t kWeyl = 0xC13FA9A9;
+constexpr uint32_t kUnsignedStride = 0x6A09E667, kLaterStride = 0x4D82B446;
+constexpr int32_t kOctave = 1 << 23;
+constexpr float kStill = 0x1p13f;
 constexpr int kDitherShifts = 256;
 
 enum class Kind { kValue, kSign, kRatio, kSquare, kMaximum };
@@ -50,16 +53,17 @@ QUANTOPT_INLINE F32 DecodeLinear(const uint8_t* codes, F32 unit) {
   return ToFloat(LoadI8(codes)) * unit;
 }
 
-// Where a block's offsets start in the table that Dither fills.
-QUANTOPT_INLINE int DitherShift(int64_t block) { return (uint32_t(block) * kGolden >> 28) * 16; }
+// Where each block's offsets start in the table that Dither fills.
+QUANTOPT_INLINE U32 DitherShifts(U32 blocks, uint32_t count, I32 slow) {
+  U32 mixed = (blocks * kGolden + count) * kWeyl;
+  return slow ? (mixed ^ mixed >> 15) * kGolden >> 24 : (blocks * kGolden >> 28) * 16;
+}
 
-// Less a half, since codes are rounded to nearest here.
 template <Kind kKind>
-QUANTOPT_INLINE F32 Dither(int index, uint32_t count) {
+QUANTOPT_INLINE F32 Dither(int moment, int index, uint32_t count) {
   if (kKind == Kind::kMaximum) return F32{};
-  uint32_t salt = IsSigned(kKind) ? kGolden : 0x6A09E667;
-  U32 top = (U32(LaneNumbers() + index) * kWeyl + count * salt) >> 16;
-  return (ToFloat(I32(top)) - 32767.5f) * 0x1p-16f;
+  const uint32_t stride = !IsSigned(kKind) ? kUnsignedStride : moment ? kLaterStride : kGolden;
+  return ToFloat(I32(U32(LaneNumbers() + index) * kWeyl + count * stride)) * 0x1p-32f;
 }
 
 // Unsigned arithmetic, since lanes past the end of a block hold anything.
@@ -74,27 +78,49 @@ QUANTOPT_INLINE I32 ToCodes(F32 x, U32 base, F32 per_step, F32 offset) {
   return Round(Fma(ToFloat(height), per_step, offset));
 }
 
+// ToCodes at 4 bits, where the way from one code to the next is measured by value.
+template <Kind kKind>
+QUANTOPT_INLINE I32 ToCoarseCodes(F32 x, U32 base, U32 step, F32 per_step, F32 offset) {
+  const I32 magnitude = MagnitudeBits(x);
+  F32 steps = ToFloat(Height(magnitude, base)) * per_step;
+  I32 whole = Min(Truncate(steps), Splat(TopCode(kKind, 4) - 1));
+  U32 code = base + U32(whole) * step;
+  F32 share = (F32(magnitude) + F32(base) - F32(code)) / (F32(code + step) - F32(code));
+  I32 usable = I32(base) >= 32 << 23;
+  if (!IsSigned(kKind)) usable &= (I32(step) < kOctave) & (share < 0.5f);
+  steps = usable ? ToFloat(whole) + share : steps;
+  return Round((IsSigned(kKind) ? F32(U32(steps) ^ (U32(x) & 0x80000000)) : steps) + offset);
+}
+
 QUANTOPT_INLINE I32 ToLinearCodes(F32 x, F32 per_unit, F32 offset) {
   return Round(Fma(x, per_unit, offset));
 }
 
-// What a grid is chosen from. Each field is gathered lane by lane, then reduced. A kind leaves the
-// fields that it does not read alone.
+// What a grid is chosen from. Each field is gathered lane by lane, then reduced. A ratio's grid
+// needs only the largest magnitude.
 template <Kind kKind>
 struct Statistics {
   static constexpr bool kHasMean = kKind != Kind::kRatio;
-  static constexpr bool kHasLeast = !IsSigned(kKind);
 
   U32 largest = {};        // A set sign bit in an unsigned kind shows here as a huge value.
-  U32 least = Splat(~0u);  // The least nonzero magnitude, minus one.
+  U32 least = Splat(~0u);  // Zero shows that Add has met one, and that the block needs AddAny.
   I32 exponents = {};      // Their sum.
-  I32 nonzero = {};
+  I32 nonzero = {};        // Only AddAny counts.
 
+  // Takes finite values that are not zero, in half the time of AddAny.
   QUANTOPT_INLINE void Add(F32 x) {
     U32 magnitude = IsSigned(kKind) ? U32(MagnitudeBits(x)) : U32(x);
     largest = Max(largest, magnitude);
-    if (kHasLeast) least = Min(least, magnitude - 1);
-    if (kHasMean) exponents += I32(magnitude >> 23), nonzero -= I32(magnitude) > 0;
+    if (kHasMean) least = Min(least, magnitude), exponents += I32(magnitude >> 23);
+  }
+
+  // Leaves out zeros, and the lanes that are not `valid`.
+  QUANTOPT_INLINE void AddAny(I32 magnitude, I32 valid) {
+    valid &= magnitude > 0;
+    largest = Max(largest, U32(magnitude & valid));
+    least = Min(least, U32(magnitude | ~valid));
+    exponents += (magnitude & valid) >> 23;
+    nonzero -= valid;
   }
 };
 
@@ -104,36 +130,43 @@ QUANTOPT_INLINE I32 ChooseKnee(int bits, I32 low, I32 mean, I32 high) {
   if (kKind == Kind::kValue) {
     return high - mean <= 4 ? linear : Min((mean + high + 1) >> 1, mean + 3);
   }
-  if (kKind == Kind::kSign) return bits == 8 ? mean - 2 : Max(mean + 4, high - 6);
+  if (kKind == Kind::kSign) return bits == 8 ? mean - 2 : high - mean <= 4 ? linear : high - 4;
   if (kKind == Kind::kRatio) return high <= 129 ? linear : Splat(bits == 8 ? 126 : 128);
-  return bits == 8 ? Max(low, mean - 16) + 1 : Max(low, mean - 4);
+  if (bits == 8) return Max(low, mean - 16) + 1;
+  I32 quiet = Max(low, mean - 4);
+  return quiet - Max(((high - quiet) * 3 >> 5) - 2, I32{});
 }
 
 QUANTOPT_INLINE I32 Clip(I32 x, int32_t low, int32_t high) {
   return Min(Max(x, Splat(low)), Splat(high));
 }
 
+// Sets `slow` for the signed blocks that have hardly moved.
 template <Kind kKind>
-QUANTOPT_INLINE Grid ChooseGrid(const Statistics<kKind>& s, int bits, Grid previous) {
+QUANTOPT_INLINE Grid ChooseGrid(const Statistics<kKind>& s, int bits, Grid previous, I32& slow) {
   I32 mean = Truncate((ToFloat(s.exponents) + 0.5f) / ToFloat(Max(s.nonzero, Splat(1))));
-  I32 low = I32((s.least + 1) >> 23), high = I32(s.largest >> 23);
+  I32 low = I32(s.least >> 23), high = I32(s.largest >> 23);
   I32 knee = Clip(Min(ChooseKnee<kKind>(bits, low, mean, high), high + 2), 1, kMaxKnee);
 
-  I32 peak = Max(I32(s.largest), Splat(1 << 23)) | 0xFFF;
-  float per_code = 1.0f / TopCode(kKind, bits);
-  auto step_from = [&](I32 knee) { return ToFloat(Height(peak, U32(knee) << 23)) * per_code; };
-  F32 step = step_from(knee);
+  I32 peak = Max(I32(s.largest), Splat(kOctave)) | 0xFFF;
+  const float top = TopCode(kKind, bits), per_code = 1.0f / top;
+  F32 step = ToFloat(Height(peak, U32(knee) << 23)) * per_code;
   if (!IsSigned(kKind)) {
-    I32 fine = step < 0x1p24f;
     int32_t low_bits = bits == 8 ? 0xFFFFF : 0x7FFFF;
-    step = fine ? F32((I32(step) + low_bits) & ~low_bits) : step;
-    I32 old_knee = Clip(previous.knee, 1, kMaxKnee);
-    F32 old_step = ToFloat(previous.step);
-    I32 fits = (step_from(old_knee) <= old_step) & (old_step <= step * 1.25f);
-    I32 keep = fine & fits & (Abs(old_knee - knee) <= 1);
-    knee = keep ? old_knee : knee;
-    step = keep ? old_step : step;
+    step = step < float(kOctave) ? F32((I32(step) + low_bits) & ~low_bits) : step;
   }
+
+  I32 old_knee = Clip(previous.knee, 1, kMaxKnee);
+  F32 old_step = ToFloat(previous.step);
+  F32 spare = old_step * top - ToFloat(Height(I32(s.largest), U32(old_knee) << 23));
+  auto near = [](F32 gap) { return F32(MagnitudeBits(gap)) < kStill; };
+  I32 snug = IsSigned(kKind) ? near(spare) | near(spare - old_step) : old_step <= step * 1.25f;
+  slow = IsSigned(kKind) ? snug | near(spare - 2.0f * old_step) : I32{};
+  const float slack = kKind == Kind::kMaximum ? -16.0f : 0.0f;
+  I32 keep = snug & (spare >= slack) & (old_step > 0.0f) & (Abs(old_knee - knee) <= 1);
+  if (IsSigned(kKind) && bits == 8) step = slow ? step * float(127.0 / 126) : step;
+  knee = keep ? old_knee : knee;
+  step = keep ? old_step : step;
 
   F32 room = ToFloat(0x7F000000 - (knee << 23)) * per_code;
   return {knee, Clip((Truncate(Min(step, room)) + 15) & ~15, 16, 0xFFFFFF << 4)};

@@ -96,7 +96,7 @@ std::optional<Output> FindOutput(std::string_view name) {
   if (name == "nothing") return Output::kNothing;
   if (name == "direction") return Output::kDirection;
   if (name == "update") return Output::kUpdate;
-  if (name == "parameter") return Output::kParameter;
+  if (name == "parameter" || name == "master") return Output::kParameter;
   return std::nullopt;
 }
 
@@ -223,7 +223,13 @@ Problem Prepare(const Options& options, const Buffers& in, const Buffers& out, W
     binder.Bind("param", "", Holds::kFloats, size, [](Job& job) -> Array& { return job.param; });
   }
   auto result = [](Job& job) -> Array& { return job.result; };
-  if (output == Output::kParameter) binder.Bind("param", "param", Holds::kFloats, size, result);
+  if (options.output == "master") {
+    binder.Bind("param", "param", Holds::kHalves, size, result);
+    binder.Bind("correction", "correction", Holds::kCodes, size,
+                [](Job& job) -> Array& { return job.correction; });
+  } else if (output == Output::kParameter) {
+    binder.Bind("param", "param", Holds::kFloats, size, result);
+  }
   // A float32 update is left to XLA, which makes it from the direction at no cost.
   if (output == Output::kUpdate) binder.Bind("", "update", Holds::kHalves, size, result);
   if (output == Output::kDirection) {

@@ -39,9 +39,10 @@ struct Job {
   Array result;  // Takes the output. `out` is null if that is nothing.
   Array moments[kMaxMoments];
   Array metas[kMaxMoments];
-  bool stochastic;  // Round a 16-bit output without bias.
-  uint32_t seed;    // The leaf's own, for that rounding.
-  bool large;       // Its direction would not stay in a core's own cache.
+  bool stochastic;   // Round a 16-bit output without bias.
+  uint32_t seed;     // The leaf's own, for that rounding.
+  Array correction;  // `in` is null unless the parameter is stepped as 24 bits.
+  bool large;        // Its direction would not stay in a core's own cache.
 };
 
 // Steps blocks [first, last) of a job.

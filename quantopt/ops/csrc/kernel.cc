@@ -6,6 +6,7 @@
 
 #include "floats.h"
 #include "job.h"
+#include "master.h"
 #include "moment.h"
 #include "rules.h"
 #include "stepper.h"
@@ -48,13 +49,21 @@ QUANTOPT_INLINE void StepTile(const Job& job, const Tile& tile, Streams& s, Scra
     for (int i = 0; i < count; ++i) grad[i] = shared.grad_scale * s.grad[i];
     s.grad = grad;
   }
+  const bool master = job.correction.in, bfloat16 = job.result.type == Type::kBfloat16;
+  if (master) {
+    const auto join = bfloat16 ? JoinWeights<Type::kBfloat16> : JoinWeights<Type::kFloat16>;
+    join(param, job.correction.in + tile.start, count);
+  }
   s.out = job.result.out ? Target(job.result, tile.start, out) : out;
   step();
   if (job.output == Output::kNothing) return;
   if (job.output == Output::kUpdate)
     ToUpdates(shared, shared.shrink != 0 ? s.param : nullptr, s.out, count);
   const uint32_t phase = job.count * (InPlace(job) ? kParameterSalt : kUpdateSalt);
-  if (job.stochastic && job.result.type == Type::kBfloat16) {
+  if (master) {
+    const auto split = bfloat16 ? SplitWeights<Type::kBfloat16> : SplitWeights<Type::kFloat16>;
+    split(s.out, job.correction.out + tile.start, tile.start + job.seed, count, phase);
+  } else if (job.stochastic && bfloat16) {
     RoundStochastically<Type::kBfloat16>(s.out, tile.start + job.seed, count, phase);
   } else if (job.stochastic && job.result.type == Type::kFloat16) {
     RoundStochastically<Type::kFloat16>(s.out, tile.start + job.seed, count, phase);

@@ -37,11 +37,12 @@ class CodedMoment {
   CodedMoment(const Job& job, int index)
       : bits_(job.bits),
         top_(TopCode(kKind, job.bits)),
+        count_(job.count),
         usual_(job.block == 2 * kHalf && job.segment % job.block == 0),
         codes_(job.moments[index]),
         metas_(job.metas[index]) {
     for (int i = 0; i < kDitherShifts + job.block + 4 * kLanes; i += kLanes) {
-      Store(dither_ + i, Dither<kKind>(i, job.count));
+      Store(dither_ + i, Dither<kKind>(index, i, job.count));
     }
   }
 
@@ -72,8 +73,7 @@ class CodedMoment {
 
   QUANTOPT_INLINE void End(int block, const Stats& s) {
     largest_[block] = I32(s.largest);
-    if (Stats::kHasLeast) least_[block] = I32(s.least);
-    if (Stats::kHasMean) exponents_[block] = s.exponents, nonzero_[block] = s.nonzero;
+    if (Stats::kHasMean) least_[block] = I32(s.least), exponents_[block] = s.exponents;
   }
 
   // Decodes `count` values that end a block and fill no vector, and returns where they lie.
@@ -86,20 +86,27 @@ class CodedMoment {
   }
 
   void EndTail(int block, int start, int count) {
-    Stats stats = {U32(largest_[block]), U32(least_[block]), exponents_[block], nonzero_[block]};
-    stats.Add(F32(Load<I32>(values_ + start) & (LaneNumbers() < count)));
+    Stats stats = {U32(largest_[block]), U32(least_[block]), exponents_[block]};
+    const I32 bits = Load<I32>(values_ + start), valid = LaneNumbers() < count;
+    const U32 least = stats.least;
+    stats.Add(F32(bits & valid));
+    stats.least = valid ? stats.least : least;
     End(block, stats);
   }
 
   QUANTOPT_INLINE void ChooseGrids(const Tile& tile) {
     for (int b = 0; b < tile.blocks; b += kLanes) {
       Stats stats = Gather(tile, b);
-      Grid grid = ChooseGrid<kKind>(stats, bits_, Grid::Unpack(Load<U32>(meta_ + b)));
+      I32 slow;
+      Grid grid = ChooseGrid<kKind>(stats, bits_, Grid::Unpack(Load<U32>(meta_ + b)), slow);
+      const U32 numbers = U32(LaneNumbers()) + uint32_t(tile.first_block + b);
+      Store(shifts_ + b, DitherShifts(numbers, count_, slow));
       F32 unit = kSigned ? grid.Unit(top_) : F32{};
       Store(meta_ + b, grid.Pack());
       Store(bases_ + b, grid.Base());
       Store(scales_ + b, 1.0f / (unit > 0 ? unit : ToFloat(grid.step)));
       if (kSigned) Store(units_ + b, unit);
+      Store(steps_ + b, grid.step);
       if (!kSigned) Store(counts_ + b, stats.nonzero);
     }
     CopyWords(metas_.out + 4 * tile.first_block, meta_, tile.blocks);
@@ -114,7 +121,7 @@ class CodedMoment {
     Prefetcher own(codes_.in, 1, Start(tile));
     for (int b = 0; b < tile.blocks; ++b) {
       const int start = tile.offsets[b], length = tile.length(b);
-      const float* dither = dither_ + DitherShift(tile.first_block + b);
+      const float* dither = dither_ + shifts_[b];
       const U32 base = Splat(bases_[b]);
       const F32 scale = Splat(scales_[b]);
       auto write = [&](Codes least, auto to_codes) QUANTOPT_INLINE_LAMBDA {
@@ -135,6 +142,11 @@ class CodedMoment {
       };
       if (kSigned && IsLinear(b)) {
         write(bottom, [&](F32 x, F32 offset) { return ToLinearCodes(x, scale, offset); });
+      } else if (kKind != Kind::kMaximum && bits_ == 4) {
+        write(kSigned ? bottom : Codes{}, [&, step = Splat(steps_[b])](F32 x, F32 offset) {
+          I32 code = ToCoarseCodes<kKind>(x, base, step, scale, offset);
+          return kSigned ? code : Max(code, Min(I32(x), Splat(1)));
+        });
       } else if (kSigned || counts_[b] == length) {
         write(bottom, [&](F32 x, F32 offset) { return ToCodes<kKind>(x, base, scale, offset); });
       } else {
@@ -213,38 +225,48 @@ class CodedMoment {
 
   // Returns the statistics of up to kLanes blocks from `first` on, one in each lane.
   QUANTOPT_INLINE Stats Gather(const Tile& tile, int first) {
-    auto reduce_largest = [&] {
-      return U32(
-          ReduceEach(largest_ + first, [](I32 a, I32 b) { return I32(Max(U32(a), U32(b))); }));
-    };
     for (int b = tile.blocks; b < first + kLanes; ++b) End(b, Stats());
-    Stats all;
-    all.largest = reduce_largest();
-    if (__builtin_expect(Any(all.largest >= uint32_t(kHugeBits)), 0)) {
-      for (int b = first; b < Min(first + kLanes, tile.blocks); ++b) {
-        End(b, Repair(values_ + tile.offsets[b], tile.length(b)));
+    Stats all = Reduce(first);
+    all.nonzero = Load<I32>(tile.offsets + first + 1) - Load<I32>(tile.offsets + first);
+    const I32 bad = all.largest >= uint32_t(kHugeBits);
+    const I32 has_zeros = (all.least == 0) & (all.largest > 0);
+    if (__builtin_expect(Any(bad | has_zeros), 0)) {
+      I32 nonzero = all.nonzero;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (!bad[lane] && !has_zeros[lane]) continue;
+        const int b = first + lane;
+        const Stats stats = Measure(values_ + tile.offsets[b], tile.length(b), bad[lane]);
+        End(b, stats);
+        nonzero[lane] = 0;
+        for (int i = 0; i < kLanes; ++i) nonzero[lane] += stats.nonzero[i];
       }
-      all.largest = reduce_largest();
+      all = Reduce(first);
+      all.nonzero = nonzero;
     }
-    if (Stats::kHasLeast) {
-      all.least =
-          U32(ReduceEach(least_ + first, [](I32 a, I32 b) { return I32(Min(U32(a), U32(b))); }));
-    }
-    if (Stats::kHasMean) {
-      all.exponents = ReduceEach(exponents_ + first, [](I32 a, I32 b) { return a + b; });
-      all.nonzero = ReduceEach(nonzero_ + first, [](I32 a, I32 b) { return a + b; });
-    }
+    all.nonzero &= all.largest > 0;
     return all;
   }
 
-  // Turns NaN into zero and infinities into the largest finite magnitude. Returns the statistics
-  // of the finite values.
-  static __attribute__((noinline)) Stats Repair(float* values, int length) {
+  QUANTOPT_INLINE Stats Reduce(int first) const {
+    Stats all;
+    all.largest =
+        U32(ReduceEach(largest_ + first, [](I32 a, I32 b) { return I32(Max(U32(a), U32(b))); }));
+    if (!Stats::kHasMean) return all;
+    all.least =
+        U32(ReduceEach(least_ + first, [](I32 a, I32 b) { return I32(Min(U32(a), U32(b))); }));
+    all.exponents = ReduceEach(exponents_ + first, [](I32 a, I32 b) { return a + b; });
+    return all;
+  }
+
+  // Returns the statistics of a block's finite values other than zero. With `repair`, it also
+  // turns NaN into zero and infinities into the largest finite magnitude.
+  static __attribute__((noinline)) Stats Measure(float* values, int length, bool repair) {
     Stats stats;
     for (int i = 0; i < length; i += kLanes) {
       I32 magnitude = MagnitudeBits(Load<F32>(values + i));
-      stats.Add(F32(magnitude & (magnitude < kHugeBits) & (LaneNumbers() < length - i)));
+      stats.AddAny(magnitude, (magnitude < kHugeBits) & (LaneNumbers() < length - i));
     }
+    if (!repair) return stats;
     uint32_t largest = 0;
     for (int lane = 0; lane < kLanes; ++lane) largest = Max<uint32_t>(largest, stats.largest[lane]);
     for (int i = 0; i < length; ++i) {
@@ -260,15 +282,15 @@ class CodedMoment {
   static constexpr int LowCode(int i) { return i + (i & -kHalf); }
 
   const int bits_, top_;
+  const uint32_t count_;
   const bool usual_;  // Every block is full, and has the usual size for 4 bits.
   const Array codes_, metas_;
   const uint8_t* old_codes_ = nullptr;
   // One entry for each block of the tile.
   alignas(64) uint32_t meta_[kTileBlocks] = {}, bases_[kTileBlocks], steps_[kTileBlocks];
   alignas(64) float units_[kTileBlocks] = {}, scales_[kTileBlocks];
-  alignas(64) int32_t counts_[kTileBlocks];
-  I32 largest_[kTileBlocks], least_[kTileBlocks] = {}, exponents_[kTileBlocks] = {},
-                             nonzero_[kTileBlocks] = {};
+  alignas(64) int32_t counts_[kTileBlocks], shifts_[kTileBlocks];
+  I32 largest_[kTileBlocks], least_[kTileBlocks] = {}, exponents_[kTileBlocks] = {};
   alignas(64) float values_[kScratchValues];
   alignas(64) float dither_[kDitherShifts + kScratchValues + kLanes];
   alignas(64) uint8_t bytes_[kScratchValues + kBytes];

@@ -22,10 +22,10 @@ struct Descent : Rule {
   QUANTOPT_INLINE F32 Step(F32 g, F32*) const { return g; }
 };
 
-template <bool kSign>
+template <bool kSign, Kind kKind = Kind::kSign>
 struct Lion : Rule {
   static constexpr int kScalars = 4, kMoments = 1;
-  static constexpr Kind kKinds[1] = {Kind::kSign};
+  static constexpr Kind kKinds[1] = {kKind};
   F32 b1, gain1, b2, gain2;
 
   explicit Lion(const float* s)
@@ -53,6 +53,12 @@ struct Momentum : Rule {
     return kNesterov ? Fma(decay, m[0], g) : m[0];
   }
 };
+
+QUANTOPT_INLINE F32 RoughSqrt(F32 v) { return F32((I32(v) >> 1) + 0x1FC00000); }
+
+QUANTOPT_INLINE F32 ToRatio(F32 m, F32 v) {
+  return F32(I32(m / RoughSqrt(v)) & (v < F32(Splat(kHugeBits))));
+}
 
 template <bool kBelief, bool kAmsgrad>
 struct Adam : Rule {
@@ -94,26 +100,91 @@ struct Adam : Rule {
     return Fma(m_weight, m[0], g_weight * g) / (Sqrt(square) + eps);
   }
 
-  static QUANTOPT_INLINE F32 RoughSqrt(F32 v) { return F32((I32(v) >> 1) + 0x1FC00000); }
-
-  static QUANTOPT_INLINE void ToCoded(F32* m) {
-    m[0] = F32(I32(m[0] / RoughSqrt(m[1])) & (m[1] < F32(Splat(kHugeBits))));
-  }
-
+  static QUANTOPT_INLINE void ToCoded(F32* m) { m[0] = ToRatio(m[0], m[1]); }
   static QUANTOPT_INLINE void FromCoded(F32* m) { m[0] *= RoughSqrt(m[1]); }
 };
 
+struct Ademamix : Rule {
+  static constexpr int kScalars = 11, kMoments = 3;
+  static constexpr Kind kKinds[3] = {Kind::kRatio, Kind::kRatio, Kind::kSquare};
+  F32 b1, gain1, b2, gain2, b3, gain3, m1_weight, alpha, v_weight, eps_root, eps;
+
+  explicit Ademamix(const float* s)
+      : b1(Splat(s[0])),
+        gain1(Splat(s[1])),
+        b2(Splat(s[2])),
+        gain2(Splat(s[3])),
+        b3(Splat(s[4])),
+        gain3(Splat(s[5])),
+        m1_weight(Splat(s[6])),
+        alpha(Splat(s[7])),
+        v_weight(Splat(s[8])),
+        eps_root(Splat(s[9])),
+        eps(Splat(s[10])) {}
+
+  QUANTOPT_INLINE F32 Step(F32 g, F32* m) const {
+    m[0] = Fma(b1, m[0], gain1 * g);
+    m[1] = Fma(b3, m[1], gain3 * g);
+    m[2] = Fma(b2, m[2], gain2 * (g * g));
+    return Fma(m1_weight, m[0], alpha * m[1]) / (Sqrt(Fma(v_weight, m[2], eps_root)) + eps);
+  }
+
+  static QUANTOPT_INLINE void ToCoded(F32* m) {
+    const F32 per_root = ToRatio(Splat(1.0f), m[2]);
+    m[0] *= per_root, m[1] *= per_root;
+  }
+
+  static QUANTOPT_INLINE void FromCoded(F32* m) {
+    m[0] *= RoughSqrt(m[2]), m[1] *= RoughSqrt(m[2]);
+  }
+};
+
+template <bool kAdagrad>
+struct Rms : Rule {
+  static constexpr int kScalars = 6, kMoments = 1;
+  static constexpr Kind kKinds[1] = {Kind::kSquare};
+  F32 decay, gain, v_weight, eps_root, eps;
+
+  explicit Rms(const float* s)
+      : decay(Splat(s[0])),
+        gain(Splat(s[1])),
+        v_weight(Splat(s[2])),
+        eps_root(Splat(s[3])),
+        eps(Splat(s[4])) {}
+
+  QUANTOPT_INLINE F32 Step(F32 g, F32* m) const {
+    m[0] = Fma(decay, m[0], gain * (g * g));
+    F32 direction = g / (Sqrt(Fma(v_weight, m[0], eps_root)) + eps);
+    return kAdagrad ? F32(I32(direction) & (m[0] != 0)) : direction;
+  }
+};
+
+template <Kind kKind>
+struct StoreValues : Rule {
+  static constexpr int kScalars = 0, kMoments = 1;
+  static constexpr Kind kKinds[1] = {kKind};
+
+  explicit StoreValues(const float*) {}
+  QUANTOPT_INLINE F32 Step(F32 g, F32* m) const { return m[0] = g; }
+};
+
 // Every rule, under the name that its Python class gives it.
-#define QUANTOPT_RULES(ENTRY)              \
-  ENTRY("descent", Descent)                \
-  ENTRY("lion", Lion<true>)                \
-  ENTRY("lion_blend", Lion<false>)         \
-  ENTRY("momentum", Momentum<false>)       \
-  ENTRY("nesterov", Momentum<true>)        \
-  ENTRY("adam", Adam<false, false>)        \
-  ENTRY("adam_belief", Adam<true, false>)  \
-  ENTRY("adam_amsgrad", Adam<false, true>) \
-  ENTRY("adam_belief_amsgrad", Adam<true, true>)
+#define QUANTOPT_RULES(ENTRY)                     \
+  ENTRY("descent", Descent)                       \
+  ENTRY("lion", Lion<true>)                       \
+  ENTRY("lion_blend", Lion<false>)                \
+  ENTRY("momentum", Momentum<false>)              \
+  ENTRY("nesterov", Momentum<true>)               \
+  ENTRY("adam", Adam<false, false>)               \
+  ENTRY("adam_belief", Adam<true, false>)         \
+  ENTRY("adam_amsgrad", Adam<false, true>)        \
+  ENTRY("adam_belief_amsgrad", Adam<true, true>)  \
+  ENTRY("ademamix", Ademamix)                     \
+  ENTRY("rms", Rms<false>)                        \
+  ENTRY("adagrad", Rms<true>)                     \
+  ENTRY("average", Lion<false, Kind::kValue>)     \
+  ENTRY("store_signed", StoreValues<Kind::kSign>) \
+  ENTRY("store_positive", StoreValues<Kind::kSquare>)
 
 }  // namespace
 }  // namespace quantopt

@@ -83,9 +83,12 @@ QUANTOPT_INLINE I32 LaneNumbers() {
 //   Narrow                             four vectors as int8 if kSigned or else uint8, saturating
 //   StoreU16, StoreF16                 the low halves; rounded to nearest
 //   WithSign(code, x)                  -code where x is negative; code is 0 where x is
+// AVX also defines Min and Max for floats, which GCC would turn into a comparison and a blend.
 
 #if defined(QUANTOPT_avx512)
 
+QUANTOPT_INLINE F32 Min(F32 a, F32 b) { return _mm512_min_ps(a, b); }
+QUANTOPT_INLINE F32 Max(F32 a, F32 b) { return _mm512_max_ps(a, b); }
 QUANTOPT_INLINE F32 Fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 QUANTOPT_INLINE F32 Sqrt(F32 x) { return _mm512_sqrt_ps(x); }
 QUANTOPT_INLINE I32 Round(F32 x) { return I32(_mm512_cvtps_epi32(x)); }
@@ -112,6 +115,8 @@ QUANTOPT_INLINE __m128i Load8(const void* p) { return _mm_cvtsi64_si128(Load<int
 QUANTOPT_INLINE __m128i Low(I32 x) { return _mm256_castsi256_si128(__m256i(x)); }
 QUANTOPT_INLINE __m128i High(I32 x) { return _mm256_extracti128_si256(__m256i(x), 1); }
 
+QUANTOPT_INLINE F32 Min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
+QUANTOPT_INLINE F32 Max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
 QUANTOPT_INLINE F32 Fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 QUANTOPT_INLINE F32 Sqrt(F32 x) { return _mm256_sqrt_ps(x); }
 QUANTOPT_INLINE I32 Round(F32 x) { return I32(_mm256_cvtps_epi32(x)); }
@@ -276,9 +281,13 @@ QUANTOPT_INLINE I32 ReduceEach(const I32* vectors, Op op) {
 }
 
 QUANTOPT_INLINE bool Any(I32 mask) {
+#if defined(QUANTOPT_avx2)
+  return _mm256_movemask_ps(F32(mask));
+#else
   int32_t any = 0;
   for (int lane = 0; lane < kLanes; ++lane) any |= mask[lane];
   return any;
+#endif
 }
 
 // Flushes denormals to zero while it lives, as XLA does, whichever thread runs the kernel.

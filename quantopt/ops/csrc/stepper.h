@@ -73,6 +73,9 @@ void StepValues(const Job& job, const Streams& s, int count) {
   for (int k = 0; k < R::kMoments; ++k) __builtin_memcpy(s.next[k] + whole, m[k], bytes);
 }
 
+// A vector's step is one long chain of dependent operations. Two at once keep a core busier.
+constexpr int kTogether = 2;
+
 // Decodes, steps and measures the whole vectors of each block. With `bypass`, `s.out` and every
 // block are aligned to vectors, and the direction is stored past the cache.
 template <class R, bool kInPlace, class... Coders>
@@ -83,18 +86,30 @@ __attribute__((noinline)) void StepBlocks(const float* scalars, const Streams& s
   for (int b = 0; b < tile.blocks; ++b) {
     const int64_t start = tile.offsets[b], last = tile.offsets[b + 1] - kLanes;
     auto step = [&](auto linear, auto... cursors) QUANTOPT_INLINE_LAMBDA {
-      for (int64_t i = start; i <= last; i += kLanes) {
-        ahead.Fetch(i, kLanes);
-        F32 m[] = {cursors.Get(i, linear)...};
-        F32 result = stepper.template Step<true>(i, m);
-        if (!kInPlace && bypass) {
-          StorePastCache(out + i, result);
-        } else {
-          Store(out + i, result);
+      auto several = [&](int64_t first, auto count) QUANTOPT_INLINE_LAMBDA {
+        F32 m[count][sizeof...(cursors)], result[count];
+        ahead.Fetch(first, count * kLanes);
+        for (int v = 0; v < count; ++v) {
+          int k = 0;
+          ((m[v][k++] = cursors.Get(first + v * kLanes, linear)), ...);
+          result[v] = stepper.template Step<true>(first + v * kLanes, m[v]);
         }
-        int k = 0;
-        (cursors.Put(i, m[k++]), ...);
+        for (int v = 0; v < count; ++v) {
+          const int64_t i = first + v * kLanes;
+          if (!kInPlace && bypass) {
+            StorePastCache(out + i, result[v]);
+          } else {
+            Store(out + i, result[v]);
+          }
+          int k = 0;
+          (cursors.Put(i, m[v][k++]), ...);
+        }
+      };
+      int64_t i = start;
+      for (; i + (kTogether - 1) * kLanes <= last; i += kTogether * kLanes) {
+        several(i, std::integral_constant<int, kTogether>());
       }
+      for (; i <= last; i += kLanes) several(i, std::integral_constant<int, 1>());
       (coders.End(b, cursors.stats), ...);
     };
     // Each case is compiled as a loop of its own, with no branch in it and fewer values to hold.

@@ -10,19 +10,34 @@ namespace {
 
 constexpr uint32_t kParameterSalt = 0xBB67AE85, kUpdateSalt = 0x3C6EF373;
 
-// Leaves in `values`, floats that the type holds exactly. `start` is their place in their leaf
-// plus its seed, and `phase` is the step count times a salt.
+template <Type kType>
+constexpr int kDropped = kType == Type::kFloat16 ? 13 : 16;
+
+// Draws of `bits` bits. `start` is the first value's place in its leaf plus its seed, and `phase`
+// is the step count times a salt.
+QUANTOPT_INLINE U32 Noise(int bits, int64_t start, uint32_t phase) {
+  U32 mixed = (U32(LaneNumbers()) + uint32_t(start)) * kWeyl;
+  return ((mixed ^ mixed >> 15) * kGolden + phase) >> (32 - bits);
+}
+
+template <Type kType>
+QUANTOPT_INLINE F32 Lift(F32 size) {
+  return kType == Type::kFloat16 ? (size < 0x1p-14f ? Splat(0x1p-14f) : F32{}) : F32{};
+}
+
+// `size` with the sign of `x`, or `x` itself if that is not finite.
+QUANTOPT_INLINE F32 Resized(F32 x, F32 size) {
+  return MagnitudeBits(x) < 0x7F800000 ? F32(U32(size) ^ (U32(x) & 0x80000000)) : x;
+}
+
+// Leaves in `values`, floats that the type holds exactly.
 template <Type kType>
 void RoundStochastically(float* values, int64_t start, int count, uint32_t phase) {
-  constexpr int kDropped = kType == Type::kFloat16 ? 13 : 16;
+  constexpr int kBits = kDropped<kType>;
   for (int i = 0; i < count; i += kLanes) {
-    U32 mixed = (U32(LaneNumbers()) + uint32_t(start + i)) * kWeyl;
-    U32 draw = (mixed ^ mixed >> 15) * kGolden + phase;
-    F32 x = Load<F32>(values + i), size = F32(MagnitudeBits(x)), lift = {};
-    if (kType == Type::kFloat16) lift = size < 0x1p-14f ? Splat(0x1p-14f) : lift;
-    F32 rounded =
-        F32((U32(size + lift) + (draw >> (32 - kDropped))) >> kDropped << kDropped) - lift;
-    Store(values + i, I32(size) < 0x7F800000 ? F32(U32(rounded) | (U32(x) & 0x80000000)) : x);
+    F32 x = Load<F32>(values + i), size = F32(MagnitudeBits(x)), lift = Lift<kType>(size);
+    U32 bits = U32(size + lift) + Noise(kBits, start + i, phase);
+    Store(values + i, Resized(x, F32(bits >> kBits << kBits) - lift));
   }
 }
 

@@ -95,13 +95,22 @@ class Adam(Rule):
         return (s.m_weight * m + s.g_weight * g) / (jnp.sqrt(square + s.eps_root) + s.eps), new
 
     def to_coded(self, moments: Moments) -> Moments:
-        """Divides ``m`` by about ``sqrt(v)``. That is bounded: rounding cannot blow up a step."""
         m, v, *rest = moments
-        return (jnp.where(v < HUGE, m / _rough_sqrt(v), jnp.zeros_like(m)), v, *rest)
+        return (to_ratio(m, v), v, *rest)
 
     def from_coded(self, values: Moments) -> Moments:
         ratio, v, *rest = values
-        return (ratio * _rough_sqrt(v), v, *rest)
+        return (from_ratio(ratio, v), v, *rest)
+
+
+def to_ratio(m: jax.Array, v: jax.Array) -> jax.Array:
+    """Divides ``m`` by about ``sqrt(v)``. That is bounded, so rounding cannot blow up a step."""
+    return jnp.where(v < HUGE, m / _rough_sqrt(v), jnp.zeros_like(m))
+
+
+def from_ratio(ratio: jax.Array, v: jax.Array) -> jax.Array:
+    """Undoes :func:`to_ratio`."""
+    return ratio * _rough_sqrt(v)
 
 
 def _maximum(a: jax.Array, b: jax.Array) -> jax.Array:

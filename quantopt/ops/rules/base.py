@@ -40,7 +40,7 @@ class Rule:
 
     @property
     def moments(self) -> dict[str, MomentKind]:
-        """Each moment's field in the state, and its kind. The first moment must be signed."""
+        """Each moment's field in the state, and its kind. The first cannot be a ``SQUARE``."""
         raise NotImplementedError
 
     @property

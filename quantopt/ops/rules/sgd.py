@@ -32,6 +32,16 @@ class TraceState(NamedTuple):
     format: chex.Array
 
 
+@saved_state
+class UpdateTraceState(NamedTuple):
+    """Momentum that comes after the learning rate, as in Optax's RMSprop and LARS."""
+
+    count: chex.Array  # type: ignore[assignment]
+    trace: chex.ArrayTree
+    trace_meta: chex.ArrayTree | None
+    format: chex.Array
+
+
 @dataclasses.dataclass(frozen=True)
 class Descent(Rule):
     """The gradient itself, with no moments."""
@@ -78,3 +88,12 @@ class Momentum(Rule):
         s = self.Scalars(*scalars)
         m = s.decay * old[0] + s.gain * g
         return (s.decay * m + g if self.nesterov else m), (m,)
+
+
+@dataclasses.dataclass(frozen=True)
+class UpdateMomentum(Momentum):
+    """The same sum, of finished updates. Its own state class keeps the two from being mixed up."""
+
+    @property
+    def state_class(self) -> type:
+        return UpdateTraceState

@@ -1,0 +1,178 @@
+"""The updates of bitsandbytes' optimizers, with the options that are particular to each."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from quantopt._engine import checks
+from quantopt._engine.optimizer import FusedOptimizer
+from quantopt._engine.scalars import Scaling
+from quantopt._engine.totals import sum_of_squares
+from quantopt.migrate.options import (
+    Betas,
+    Optimizer,
+    Rate,
+    adam_direction,
+    storage_and_backend,
+    torch_sgd,
+)
+from quantopt.optimizers.adam import adamw
+from quantopt.optimizers.adam_scalars import AdamOptions
+from quantopt.optimizers.ademamix import ademamix
+from quantopt.optimizers.lion import lion
+from quantopt.optimizers.naming import Builder
+from quantopt.optimizers.rms import RmsOptions, adagrad_direction
+from quantopt.optimizers.scaling import rate_and_decay, value_at, with_scaling
+from quantopt.optimizers.sgd import momentum_direction
+from quantopt.optimizers.stages import in_stages, plain_step
+from quantopt.optimizers.trust import scale_by_norms
+
+
+def _lion(
+    lr: Rate = 1e-4, betas: Betas = (0.9, 0.99), weight_decay: float = 0.0, **ours: Any
+) -> Optimizer:
+    return lion(lr, *betas, weight_decay=weight_decay, **ours)
+
+
+def _adam(
+    lr: Rate = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    amsgrad: bool = False,
+    **ours: Any,
+) -> Optimizer:
+    return adamw(lr, *betas, eps, weight_decay=weight_decay, amsgrad=amsgrad, **ours)
+
+
+def _rmsprop(
+    lr: Rate = 1e-2,
+    alpha: float = 0.99,
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    momentum: float = 0.0,
+    centered: bool = False,
+    **ours: Any,
+) -> Optimizer:
+    checks.shares(alpha=alpha)
+    kept = None if checks.is_zero(momentum) else momentum
+    options = RmsOptions(alpha, eps, centered=centered, momentum=kept)
+    scaling = rate_and_decay(lr, weight_decay, decay_mode="coupled")
+    return options.build(scaling, *storage_and_backend(ours))
+
+
+def _adagrad(
+    lr: Rate = 1e-2,
+    lr_decay: float = 0.0,
+    weight_decay: float = 0.0,
+    initial_accumulator_value: float = 0.0,
+    eps: float = 1e-10,
+    **ours: Any,
+) -> Optimizer:
+    checks.rates(lr=lr)
+    checks.non_negative(lr_decay=lr_decay, eps=eps)
+
+    def rate(count: Any) -> Any:
+        return value_at(lr, count) / (1 + lr_decay * count.astype(jnp.float32))
+
+    direction = adagrad_direction(initial_accumulator_value, 0.0, eps, *storage_and_backend(ours))
+    return with_scaling(direction, rate_and_decay(rate, weight_decay, decay_mode="coupled"))
+
+
+def _limited(direction: FusedOptimizer, max_unorm: float, scaling: Scaling, name: str) -> Optimizer:
+    """Cuts each leaf's direction to ``max_unorm`` times its weights' norm, unless that is zero."""
+    checks.non_negative(max_unorm=max_unorm)
+
+    def factor(param: jax.Array, update: jax.Array) -> jax.Array:
+        limit, norm = max_unorm * jnp.sqrt(sum_of_squares(param)), jnp.sqrt(sum_of_squares(update))
+        return jnp.where((max_unorm > 0) & (norm > limit), limit / norm, 1.0)
+
+    step = plain_step(scaling, direction.storage, direction.backend)
+    return in_stages(direction.transformation(), scale_by_norms(name, factor), step)
+
+
+def _lamb(
+    lr: Rate = 1e-3,
+    bias_correction: bool = True,
+    betas: Betas = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    amsgrad: bool = False,
+    adam_w_mode: bool = True,
+    max_unorm: float = 1.0,
+    **ours: Any,
+) -> Optimizer:
+    corrections = dict.fromkeys(["bias_correction_mu", "bias_correction_nu"], bias_correction)
+    options = AdamOptions(*betas, eps, amsgrad=amsgrad, **corrections)  # type: ignore[arg-type]
+    coupled = rate_and_decay(-1.0, 0.0 if adam_w_mode else weight_decay, decay_mode="coupled")
+    direction = dataclasses.replace(adam_direction(options, ours), scaling=coupled)
+    scaling = rate_and_decay(lr, weight_decay if adam_w_mode else 0.0)
+    return _limited(direction, max_unorm, scaling, "LAMB")
+
+
+def _lars(
+    lr: Rate,
+    momentum: float = 0.0,
+    dampening: float = 0.0,
+    weight_decay: float = 0.0,
+    nesterov: bool = False,
+    max_unorm: float = 0.02,
+    **ours: Any,
+) -> Optimizer:
+    checks.positive(momentum=momentum)
+    direction = momentum_direction(momentum, nesterov, dampening, *storage_and_backend(ours))
+    coupled = rate_and_decay(-1.0, weight_decay, decay_mode="coupled")
+    direction = dataclasses.replace(direction, scaling=coupled)
+    return _limited(direction, max_unorm, rate_and_decay(lr), "LARS")
+
+
+def _ademamix(
+    lr: Rate = 1e-3,
+    betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+    alpha: float = 5.0,
+    t_alpha: int | None = None,
+    t_beta3: int | None = None,
+    eps: float = 1e-8,
+    weight_decay: float = 0.01,
+    **ours: Any,
+) -> Optimizer:
+    b1, b2, b3 = betas
+    checks.steps(t_alpha=t_alpha or 0, t_beta3=t_beta3 or 0)
+    checks.fractions(b3=b3)
+    if t_beta3:
+        checks.positive(b1=b1, b3=b3)
+
+    def progress(count: Any, steps: Any) -> jax.Array:
+        return jnp.minimum((count.astype(jnp.float32) + 1) / steps, 1.0)
+
+    def slow_decay(count: Any) -> jax.Array:
+        """The average's half-life grows evenly, from that of ``b1`` to that of ``b3``."""
+        done = progress(count, t_beta3)
+        return jnp.minimum(jnp.exp(1 / ((1 - done) / math.log(b1) + done / math.log(b3))), b3)
+
+    weight: Any = (lambda count: alpha * progress(count, t_alpha)) if t_alpha else alpha
+    decay: Any = slow_decay if t_beta3 else b3
+    return ademamix(lr, b1, b2, decay, weight, eps, weight_decay=weight_decay, **ours)
+
+
+PAGED: dict[str, Builder] = {
+    "Lion": _lion,
+    "Adam": _adam,
+    "AdamW": functools.partial(_adam, weight_decay=0.01),
+    "AdEMAMix": _ademamix,
+}
+"""The optimizers that bitsandbytes can page."""
+
+UNPAGED: dict[str, Builder] = {
+    "SGD": torch_sgd,
+    "RMSprop": _rmsprop,
+    "Adagrad": _adagrad,
+    "LAMB": _lamb,
+    "LARS": _lars,
+}

@@ -1,0 +1,42 @@
+"""A 24-bit weight, as its nearest 16-bit value and a byte. ``csrc/master.h`` is the same in C++.
+
+The byte counts 256ths of the last place, away from zero. So joining is a sum of bit patterns.
+"""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from quantopt.ops.codec.grids import from_bits, to_bits
+from quantopt.ops.stochastic import dropped_bits, flat_index, lift_of, noise
+
+
+def join(param: jax.Array, correction: jax.Array) -> jax.Array:
+    """Returns the weight as float32."""
+    x = param.astype(jnp.float32)
+    size, extra = jnp.abs(x), correction.astype(jnp.int32) << (dropped_bits(param.dtype) - 8)
+    # The user may have set a weight to zero, and left its correction.
+    lift = lift_of(from_bits(jnp.maximum(to_bits(size) + extra, 0)), param.dtype)
+    exact = from_bits(jnp.maximum(to_bits(size + lift) + extra, 0)) - lift
+    return jnp.where(size < np.inf, jnp.where(to_bits(x) < 0, -exact, exact), x)
+
+
+def split(
+    x: jax.Array,
+    dtype: DTypeLike,
+    count: jax.Array,
+    index: jax.Array | None,
+    seed: jax.Array | np.uint32 | None,
+) -> tuple[jax.Array, jax.Array]:
+    """Rounds to 24 bits without bias. Returns the 16-bit value as float32, and its correction."""
+    dropped, size = dropped_bits(dtype), jnp.abs(x)
+    lift, finite = lift_of(size, dtype), size < np.inf
+    index = flat_index(x.shape) if index is None else index
+    bits = to_bits(size + lift) + noise(dropped - 8, count, index, seed=seed)
+    nearest = (bits + (1 << (dropped - 1))) & -(1 << dropped)
+    rounded, correction = from_bits(nearest) - lift, (bits - nearest) >> (dropped - 8)
+    param = jnp.where(finite, jnp.where(to_bits(x) < 0, -rounded, rounded), x)
+    return param, jnp.where(finite, correction, np.int32(0)).astype(jnp.int8)

@@ -1,0 +1,207 @@
+"""Stepping inside the backward pass gives what jax.grad and apply_gradients give."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from cases import assert_close, normal, relative_error
+from flax import nnx
+from jax import lax
+
+import quantopt
+
+LAYERS, WIDTH = 3, 64
+X = normal((8, WIDTH), 9)
+PARAMS = {
+    "embed": normal((WIDTH, WIDTH), 1) / 8,
+    "layers": {"w": normal((LAYERS, WIDTH, WIDTH), 2) / 8, "b": normal((LAYERS, WIDTH), 3)},
+}
+IN_SCAN, READY, END = "layer by layer", "when its gradient is ready", "at the end"
+
+
+def layer(x, weights):
+    return jnp.tanh(x @ weights["w"] + weights["b"]), None
+
+
+def scanned(params, x, layer=layer):
+    return jnp.mean(lax.scan(layer, x @ params["embed"], params["layers"])[0] ** 2, dtype="float32")
+
+
+def unrolled(params, x):
+    for weights in params:
+        x = layer(x, weights)[0]
+    return jnp.mean(x**2)
+
+
+def tied(params, x):
+    hidden = lax.scan(jax.checkpoint(layer), x @ params["embed"], params["layers"], reverse=True)[0]
+    return jnp.mean((hidden @ params["embed"].T) ** 2)
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return jnp.tanh(nn.Dense(WIDTH)(x)), None
+
+
+def linen(axis):
+    block = nn.scan(
+        nn.remat(Block), variable_axes={"params": axis}, split_rngs={"params": True}, length=LAYERS
+    )()
+    return (lambda p, x: jnp.mean(block.apply(p, x, None)[0] ** 2)), block.init(
+        jax.random.key(0), X, None
+    )
+
+
+def with_nnx():
+    stack = nnx.vmap(lambda key: nnx.Linear(WIDTH, WIDTH, rngs=nnx.Rngs(key)))
+    graph, params = nnx.split(stack(jax.random.split(jax.random.key(0), LAYERS)))
+    forward = nnx.scan(nnx.remat(lambda x, dense: jnp.tanh(dense(x))), out_axes=nnx.Carry)
+    return (lambda p, x: jnp.mean(forward(x, nnx.merge(graph, p)) ** 2)), nnx.as_pure(params)
+
+
+MODELS = {
+    "scanned": lambda: (jax.jit(scanned), PARAMS),
+    "cast": lambda: (
+        lambda p, x: scanned(optax.tree.cast(p, "bfloat16"), x.astype("bfloat16")),
+        PARAMS,
+    ),
+    "unrolled": lambda: (unrolled, [{"w": PARAMS["embed"] * i, "b": X[i]} for i in (1, 2)]),
+    "tied": lambda: (tied, PARAMS),
+    "linen": lambda: linen(0),
+    "linen, axis 1": lambda: linen(1),
+    "nnx": with_nnx,
+}
+EARLY = {"unrolled": {READY}, "tied": {IN_SCAN, END}, "scanned": {IN_SCAN, READY}}
+EARLY["cast"] = EARLY["scanned"]
+
+
+def clipped(*stages):
+    return optax.chain(quantopt.clip_by_global_norm(0.01), *stages)
+
+
+def compare(loss, tx, params, x=X, tolerance=1e-5, **extra):
+    """Takes two steps each way. Each starts from the state that the other way has left."""
+
+    def plain(params, state):
+        value, grads = jax.value_and_grad(loss)(params, x)
+        norm = optax.tree.norm(optax.tree.cast(grads, "float32")) / extra.get("loss_scale", 1)
+        return *quantopt.apply_gradients(tx, grads, state, params, **extra), (value, norm)
+
+    early = quantopt.step_in_backward(lambda *args: (loss(*args), {"n": 1.0}), tx, has_aux=True)
+    both = jax.jit(lambda *held: (early(*held, x, **extra), plain(*held)))
+    held = params, jax.jit(tx.init)(params)
+    for turn in range(2):
+        ours, theirs = both(*held)
+        assert_close(ours[0], theirs[0], tolerance)
+        assert_close((ours[2].loss, ours[2].grad_norm), theirs[2], max(tolerance, 1e-5))
+        assert ours[2].aux == {"n": 1.0}
+        states = (jax.tree.leaves(quantopt.decode_state(r[1], params)) for r in (ours, theirs))
+        for a, b in zip(*states, strict=True):
+            assert np.array_equal(a, b) or relative_error(a, b) < 0.1
+        held = (ours, theirs)[turn][:2]
+    return early.explain(params, x, **extra)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_kind_of_model(name):
+    loss, params = MODELS[name]()
+    tx = clipped(quantopt.adamw8bit(1e-2, eps=1e-4))
+    plan = compare(loss, tx, params, tolerance=1e-2 if name == "cast" else 1e-5)
+    assert plan.passes == 2
+    assert {leaf.when for leaf in plan.leaves} == EARLY.get(name, {IN_SCAN})
+
+
+@pytest.mark.parametrize("last", [quantopt.round_stochastically(), quantopt.master_weights()])
+def test_16_bit_weights(last):
+    tx = quantopt.apply_if_finite(optax.chain(quantopt.sgd(0.1, 0.9, codec="4bit"), last), 2)
+    params, x = optax.tree.cast((PARAMS, X), "bfloat16")
+    early = quantopt.step_in_backward(scanned, tx)
+    plain = jax.jit(lambda p, s, x: quantopt.apply_gradients(tx, jax.grad(scanned)(p, x), s, p))
+    step, state = jax.jit(early), tx.init(params)
+    ours, theirs = (np.float32(f(params, state, x)[0]["layers"]["w"]) for f in (step, plain))
+    assert (ours != theirs).mean() < 0.01 < (ours != params["layers"]["w"]).mean()
+    assert early.explain(params, x).leaves[-1].when == IN_SCAN
+    skipped, after, _ = step(params, state, x * np.nan)
+    assert_close((skipped, after.inner_state), (params, state.inner_state), 0)
+
+
+@pytest.mark.parametrize(
+    ("tx", "why"),
+    [
+        (
+            optax.chain(optax.clip_by_global_norm(0.01), quantopt.lion8bit(0.1)),
+            "quantopt's does not",
+        ),
+        (optax.chain(optax.snapshot("norm", optax.tree.norm), quantopt.sgd(1.0)), "whole gradient"),
+        (optax.sgd(1.0, 0.9), "no quantopt optimizer"),
+        (quantopt.sgd(1.0, 0.9, codec=quantopt.Blockwise(block_size=None)), "span several layers"),
+    ],
+    ids=["optax clipping", "snapshot", "optax", "one scale"],
+)
+def test_what_cannot_be_stepped_early_is_stepped_at_the_end(tx, why):
+    plan = compare(scanned, tx, PARAMS)
+    assert (plan.leaves[-1].when, plan.passes) == (END, 1) and why in plan.leaves[-1].why
+
+
+@pytest.mark.parametrize(
+    ("loss", "why"),
+    [
+        (lambda p, x: scanned(p, x) + optax.tree.norm(p), "more than once"),
+        (lambda p, x: scanned(optax.tree.scale(2.0, p), x), "passes through mul"),
+        (jax.checkpoint(scanned), "scan lies inside"),
+    ],
+)
+def test_it_explains_a_model_that_hides_its_scan(loss, why):
+    plan = quantopt.step_in_backward(loss, quantopt.lion8bit(0.1)).explain(PARAMS, X)
+    assert plan.leaves[-1].when == END and why in plan.leaves[-1].why
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_on_a_mesh_with_groups_and_a_loss_scale(kind):
+    mesh = jax.make_mesh((4,), ("x",), (kind,), devices=jax.devices()[:4])
+    groups = {"w": quantopt.adamw8bit(1e-2, eps=1e-4), "b": optax.set_to_zero()}
+    tx = clipped(optax.partition(groups, {"embed": "w", "layers": {"w": "w", "b": "b"}}))
+
+    def gathered(x, weights):
+        if kind == jax.sharding.AxisType.Explicit:
+            weights = jax.sharding.reshard(weights, jax.P())
+        return layer(x, weights)
+
+    with jax.set_mesh(mesh):
+        specs = {"embed": jax.P(), "layers": {"w": jax.P(None, "x"), "b": jax.P()}}
+        params, x = jax.device_put((PARAMS, X), (specs, jax.P("x")))
+        plan = compare(lambda p, x: 8 * scanned(p, x, gathered), tx, params, x, loss_scale=8.0)
+    assert plan.leaves[-1].when == IN_SCAN
+
+
+@pytest.mark.parametrize("clips", [False, True])
+@pytest.mark.parametrize("stacked", [True, False])
+def test_the_gradients_never_all_exist(stacked, clips):
+    tx, shape = quantopt.adamw8bit(1e-3), jax.ShapeDtypeStruct
+    one = {"w": shape((256, 256), "float32"), "b": shape((256,), "float32")}
+    params = [one] * 24
+    if stacked:
+        params = {
+            "embed": one["w"],
+            "layers": jax.tree.map(lambda x: x.update(shape=(24, *x.shape)), one),
+        }
+    tx = clipped(tx) if clips else tx
+    loss = (lambda p, x: scanned(p, x, jax.checkpoint(layer))) if stacked else unrolled
+    step = jax.jit(quantopt.step_in_backward(loss, tx), donate_argnums=(0, 1))
+    lowered = step.lower(params, jax.eval_shape(tx.init, params), shape((2, 256), "float32"))
+    used = lowered.compile().memory_analysis().temp_size_in_bytes
+    assert used < 0.35 * 4 * sum(x.size for x in jax.tree.leaves(params))
+
+
+def test_misuse():
+    tx = quantopt.lion8bit(0.1)
+    state = jax.eval_shape(tx.init, PARAMS)
+    with pytest.raises(TypeError, match="only under jit"):
+        quantopt.step_in_backward(scanned, tx)(PARAMS, state, X)
+    with pytest.raises(TypeError, match="pass has_aux=True"):
+        quantopt.step_in_backward(lambda p, x: (scanned(p, x), x), tx).explain(PARAMS, X)
+    with pytest.raises(TypeError, match="must return a pair"):
+        quantopt.step_in_backward(scanned, tx, has_aux=True).explain(PARAMS, X)

@@ -1,0 +1,173 @@
+"""Master weights, accumulated gradients and averaged weights."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from cases import (
+    assert_close,
+    assert_identical,
+    each_backend,
+    each_path,
+    make_params,
+    noise_like,
+    normal,
+    relative_error,
+    run,
+)
+
+import quantopt
+from quantopt.ops import master
+
+PARAMS = make_params()
+GRADS = noise_like(PARAMS, steps=12)
+
+
+def kernel(tree):
+    return np.float32(tree["dense"]["kernel"])
+
+
+def temporaries(tx, params):
+    """Returns a donated step's temporaries beyond its gradients, over the parameters' bytes."""
+
+    def step(params, state):
+        return quantopt.apply_gradients(tx, jax.tree.map(jnp.sin, params), state, params)
+
+    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, jax.eval_shape(tx.init, params))
+    size = sum(x.size * x.dtype.itemsize for x in params)
+    return lowered.compile().memory_analysis().temp_size_in_bytes / size - 1
+
+
+@each_path
+@pytest.mark.parametrize(
+    ("optimizer", "dtype"),
+    [
+        (quantopt.lion8bit(1e-4, weight_decay=0.0), jnp.bfloat16),
+        (quantopt.sgd(1e-4, backend="xla"), jnp.float16),
+        (optax.sgd(1e-4), jnp.bfloat16),
+    ],
+    ids=["kernel", "xla", "optax"],
+)
+def test_master_weights_add_up_1000_small_steps(optimizer, dtype, path):
+    params = {"half": np.ones(4096, dtype), "wide": np.ones(3, np.float32)}
+    grads = jax.tree.map(lambda x: np.ones((1000, *x.shape), x.dtype), params)
+    new = run(optax.chain(optimizer, quantopt.master_weights()), params, grads, path)
+    exact = master.join(new.params["half"], new.state[1].correction["half"])
+    np.testing.assert_allclose(1 - exact, 0.1, rtol=0.01)
+    assert np.abs(np.float32(new.params["half"]) - exact).max() <= jnp.finfo(dtype).eps / 4
+    np.testing.assert_allclose(new.params["wide"], 0.9, rtol=1e-4)
+
+
+@each_backend
+def test_master_weights_stay_in_the_kernel_through_a_skipped_step(backend):
+    inner = optax.chain(quantopt.adamw8bit(1e-3, backend=backend), quantopt.master_weights())
+    tx, params = quantopt.apply_if_finite(inner, 3), normal((40, 203), 1, jnp.bfloat16)
+    grads = normal((4, 40, 203), 2, jnp.bfloat16)
+    grads[2, 0, 0] = np.nan
+    assert quantopt.explain(tx, params).leaves[0].in_place
+    ours, clean = run(tx, params, grads, "apply_gradients"), run(inner, params, grads[[0, 1, 3]])
+    joined = (master.join(r.params, optax.tree.get(r.state, "correction")) for r in (ours, clean))
+    np.testing.assert_allclose(*joined, rtol=1e-4, atol=2e-5)
+
+
+def test_master_weights_refuse_misuse():
+    half, sgd = jnp.ones(8, jnp.bfloat16), quantopt.sgd(0.1)
+    both = optax.chain(sgd, quantopt.round_stochastically(), quantopt.master_weights())
+    with pytest.raises(ValueError, match=r"both round.*Keep one"):
+        both.update(half, both.init(half), half)
+    early = optax.chain(quantopt.master_weights(), sgd)
+    with pytest.raises(ValueError, match=r"master_weights\(\) was applied to the gradient"):
+        early.update(half, early.init(half), half)
+    tx = quantopt.master_weights()
+    with pytest.raises(ValueError, match="Cast the weights first"):
+        tx.update(half, tx.init(jnp.ones(8)), half)
+
+
+@each_path
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"every_k_schedule": 3},
+        {
+            "every_k_schedule": lambda steps: 1 + steps,
+            "use_grad_mean": False,
+            "should_skip_update_fn": optax.skip_not_finite,
+        },
+    ],
+    ids=["mean", "sum"],
+)
+def test_accumulate_gives_the_results_of_multisteps(options, path):
+    grads = jax.tree.map(np.copy, GRADS)
+    if "should_skip_update_fn" in options:
+        grads["scale"][4] = np.nan
+
+    def inner(library):
+        return optax.chain(library.clip_by_global_norm(9.0), library.adamw(0.1, eps=0.1))
+
+    twin = run(optax.MultiSteps(inner(optax), **options), PARAMS, grads)
+    scaled = jax.tree.map(lambda g: 8 * g, grads)
+    ours = run(quantopt.accumulate(inner(quantopt), **options), PARAMS, scaled, path, loss_scale=8)
+    assert_close(ours.params, twin.params)
+    assert ours.state[:2] == twin.state[:2]
+    tx = quantopt.accumulate(inner(quantopt), **options, codec="8bit")
+    coded = run(tx, PARAMS, scaled, path, loss_scale=8)
+    moved = (kernel(r.params) - kernel(PARAMS) for r in (coded, twin))
+    assert 0 < relative_error(*moved) < 0.02
+
+
+def test_accumulate_calls_tx_only_when_a_step_is_due():
+    calls = []
+
+    def spy(updates, params):
+        jax.debug.callback(calls.append, updates["scale"])
+        return updates
+
+    run(quantopt.accumulate(optax.stateless(spy), 4), PARAMS, GRADS)
+    jax.effects_barrier()
+    assert_close(np.float32(calls), GRADS["scale"].reshape(3, 4).mean(1))
+
+
+@pytest.mark.parametrize("codec", ["float32", "8bit"])
+def test_a_bad_micro_batch_spoils_its_own_step_and_no_other(codec):
+    grads = jax.tree.map(np.copy, GRADS)
+    grads["dense"]["kernel"][3, 0, 0] = grads["scale"][9] = np.nan
+    tx = quantopt.accumulate(quantopt.apply_if_finite(quantopt.sgd(1.0), 9), 3, codec=codec)
+    new = run(
+        tx, PARAMS, jax.tree.map(lambda g: np.concatenate([g, g[:3]]), grads), "apply_gradients"
+    )
+    assert new.state.inner_opt_state.total_notfinite == 2
+    expected = kernel(PARAMS) - kernel(GRADS)[[0, 1, 2, 6, 7, 8, 0, 1, 2]].sum(0) / 3
+    assert_close(kernel(new.params), expected, 0.02)
+
+
+@pytest.mark.parametrize("codec", ["float32", "8bit"])
+def test_accumulate_steps_in_place(codec):
+    inner = optax.chain(quantopt.clip_by_global_norm(1.0), quantopt.adamw8bit(1e-3))
+    tx = quantopt.accumulate(inner, 4, codec=codec)
+    params = [jax.ShapeDtypeStruct((1024, 1024), jnp.float32)] * 4
+    assert all(leaf.in_place for leaf in quantopt.explain(tx, params).leaves)
+    assert temporaries(tx, params) < 0.02
+
+
+@each_path
+@pytest.mark.parametrize(("codec", "limit"), [("float32", 1e-4), ("8bit", 0.05)])
+def test_the_average_is_that_of_the_weights(codec, limit, path):
+    tx = quantopt.ema_weights(quantopt.lion(0.01), 0.9, codec)
+    new, plain = run(tx, PARAMS, GRADS, path), run(quantopt.lion(0.01), PARAMS, GRADS)
+    assert_close(new.params, plain.params)
+    weights = kernel(PARAMS) + np.cumsum(kernel(plain.updates), 0)
+    expected = 0.9**12 * kernel(PARAMS) + np.tensordot(0.1 * 0.9 ** np.arange(12), weights[::-1], 1)
+    found = kernel(quantopt.get_ema_weights((new.state,), new.params))
+    assert relative_error(found - weights[-1], expected - weights[-1]) < limit
+
+
+def test_the_average_follows_what_16_bit_weights_really_do():
+    """Every step is too small to move a weight, so the average must not move either."""
+    params = np.ones(4096, jnp.bfloat16)
+    tx = quantopt.ema_weights(optax.sgd(1e-3), 0.99)
+    new = run(tx, params, np.ones((100, 4096), jnp.bfloat16))
+    assert_identical(quantopt.get_ema_weights(new.state, new.params), params)
+    assert quantopt.memory_report(new.state).nbytes < 1.07 * params.size
+    with pytest.raises(ValueError, match="holds 0 averages"):
+        quantopt.get_ema_weights(new.state.inner_state, params)
