@@ -26,7 +26,7 @@ import llama
 import numpy as np
 import optax
 from recipes import RECIPES, TRAINERS, nbytes
-from targets import CARDS, Card, aimed_at, place, require_compiler
+from targets import CARDS, Card, aimed_at, compile_donated, peak_of, place, require_compiler
 
 import quantopt
 from quantopt._engine import paging
@@ -181,7 +181,32 @@ def large_model(sample: bool) -> Iterator[Check]:
         yield name, "Compiling 291 leaves", functools.partial(compile_time, CARDS[name])
 
 
-SECTIONS = {f.__name__: f for f in (emulated, instructions, through_xla, in_place, large_model)}
+def finetune(sample: bool) -> Iterator[Check]:
+    """The peak of a step of examples/finetune.py, for SmolLM2-135M and 256 tokens."""
+
+    def check() -> str:
+        sys.path.append(str(Path(__file__).parents[1] / "examples"))
+        import finetune
+        import smollm
+        from flax import nnx
+
+        config = smollm.Config(49152, 576, 1536, 30, 9, 3)
+        graph, shapes = nnx.split(nnx.eval_shape(lambda: smollm.Model(config, nnx.Rngs(0))))
+        peaks = []
+        for build in finetune.with_quantopt, finetune.with_optax:
+            recipe = build(lambda p, tokens: nnx.merge(graph, p).loss(tokens), lambda _: 1e-4)
+            cast = functools.partial(optax.tree.cast, dtype=recipe.dtype)
+            params = jax.eval_shape(cast, nnx.as_pure(shapes))
+            args = params, jax.eval_shape(recipe.tx.init, params), Spec((1, 257), jnp.int32)
+            peaks.append(peak_of(compile_donated(H100, recipe.step, args)))
+        return f"{peaks[0] / 1e6:.0f} MB, {peaks[0] / peaks[1]:.1%} of Optax's in float32"
+
+    if not sample:
+        yield "H100", "bfloat16, 8 bits, `step_in_backward`", check
+
+
+_SECTIONS = emulated, instructions, through_xla, in_place, large_model, finetune
+SECTIONS = {section.__name__: section for section in _SECTIONS}
 
 
 def main() -> None:

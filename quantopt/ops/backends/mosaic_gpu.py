@@ -153,7 +153,11 @@ def _kernel(
         if at.shift is not None:
             kinds = spec.rule.moments.values()
             moments = tuple(map(from_nibbles, (m >> at.shift for m in moments), kinds))
-        result = block_step(spec, scalars, x._replace(moments=moments), blocks)
+        # Mosaic cannot select between 8-bit values.
+        correction = None if x.correction is None else x.correction.astype(jnp.int32)
+        result = block_step(
+            spec, scalars, x._replace(moments=moments, correction=correction), blocks
+        )
         if at.shift is None:
             return result
         return result._replace(moments=tuple((m & 15) << at.shift for m in result.moments))
@@ -175,7 +179,8 @@ def _kernel(
     )
     result = held.call(maths, scalars, x, number, cell)
     for name in spec.output.arrays(old):
-        memory.store(getattr(new, name), *values, getattr(result, name))
+        ref = getattr(new, name)
+        memory.store(ref, *values, getattr(result, name).astype(ref.dtype))
     for ref, moment in zip(new.moments, result.moments, strict=True):
         memory.store(ref, *codes, moment.astype(ref.dtype), fold=layout.bits == 4)
     for ref, meta in zip(new.metas, result.metas, strict=True):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from quantopt.ops.codec.kinds import MomentKind
 
@@ -48,4 +47,5 @@ def dither(
         shift = jnp.where(slow, hashed, shift)
     stride = (_LATER_STRIDE if moment else GOLDEN) if kind.signed else _UNSIGNED_STRIDE
     turn = position * WEYL + (shift * WEYL + count * stride)
-    return lax.bitcast_convert_type(turn, jnp.int32).astype(jnp.float32) * 2.0**-32
+    # A cast and not a bitcast, which Mosaic GPU would leave unsigned.
+    return turn.astype(jnp.int32).astype(jnp.float32) * 2.0**-32
