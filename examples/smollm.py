@@ -83,7 +83,7 @@ class Model(nnx.Module):
         table = self.embed_tokens.embedding[...]
         layers = nnx.scan(nnx.remat(lambda x, layer: layer(x)), out_axes=nnx.Carry)
         hidden = self.norm(layers(table[tokens[:, :-1]], self.layers))
-        logits = jnp.einsum("btd,vd->btv", hidden, table, preferred_element_type=jnp.float32)
+        logits = jnp.einsum("btd,vd->btv", hidden, table).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 

@@ -6,6 +6,7 @@ import pkgutil
 from pathlib import Path
 
 import pytest
+from cases import in_new_process
 
 from quantopt.migrate.config import _BUILDERS
 
@@ -35,3 +36,9 @@ def test_the_examples_take_every_released_flag():
     for script, flags in RELEASED["example_flags"].items():
         source = (ROOT / "examples" / script).read_text(encoding="utf-8")
         assert [flag for flag in flags if f'"{flag}"' not in source] == []
+
+
+def test_importing_starts_no_back_end():
+    """JAX refuses this setting once one has started."""
+    script = 'import jax, quantopt; jax.config.update("jax_num_cpu_devices", 3)'
+    assert in_new_process(f"{script}; print(jax.device_count())").strip() == "3"

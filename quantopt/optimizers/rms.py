@@ -22,8 +22,9 @@ from quantopt.optimizers.naming import eight_bit, optimizer
 from quantopt.optimizers.scaling import rate_and_decay, value_at, with_scaling
 from quantopt.optimizers.stages import in_stages, momentum_of_updates, plain_step
 
-# Optax does not export the state class of RMSprop with bias correction.
-CORRECTED_RMS_STATE = type(optax.scale_by_rms(bias_correction=True).init(()))
+# Optax does not export the state class of RMSprop with bias correction. Making a real one here
+# would start JAX's back end on import, before the user has configured it.
+CORRECTED_RMS_STATE = type(jax.eval_shape(optax.scale_by_rms(bias_correction=True).init, ()))
 
 
 @dataclasses.dataclass(frozen=True)
