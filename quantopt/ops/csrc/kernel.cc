@@ -105,20 +105,20 @@ void StepCodedTiles(const Job& job, int64_t first, int64_t last, Coders&... code
   const bool fetches_result = !bypass && job.result.out != job.grad.in;
   const char* other_memory = job.param.in ? other.in : fetches_result ? other.out : nullptr;
   for (Tile tile(job, first); tile.Advance(job, last);) {
-    // Each pass fetches one array. A direction that bypasses the cache keeps the first one busy.
-    const Prefetcher none, grads(job.grad.in, Width(job.grad.type), tile.start);
-    const Prefetcher others(other_memory, Width(other.type), tile.start);
-    const Prefetcher while_stepping = other_memory ? grads : none;
-    const Prefetcher while_encoding = other_memory ? others : grads;
+    // The first pass is the longer. It fetches the gradients and half of the other array, and the
+    // moments share the rest while they are encoded.
+    const Prefetcher grads(job.grad.in, Width(job.grad.type), tile.start, kRun / 2);
+    const Prefetcher first_half(other_memory, Width(other.type), tile.start, kRun / 2);
     (coders.Open(tile), ...);
     Streams s = {};
     StepTile(job, tile, s, scratch, [&] {
-      step_blocks(job.scalars, s, tile, bypass, while_stepping, coders...);
+      step_blocks(job.scalars, s, tile, bypass, grads, first_half, coders...);
       if (has_tails) StepTails<R>(job, s, tile, coders...);
     });
     (coders.ChooseGrids(tile), ...);
-    int k = 0;
-    (coders.Encode(tile, k++ == 0 ? while_encoding : none), ...);
+    constexpr int kShare = (kRun / 2 + R::kMoments - 1) / R::kMoments;
+    Prefetcher second_half(other_memory, Width(other.type), tile.start + tile.size() / 2, kShare);
+    ((second_half = coders.Encode(tile, second_half)), ...);
   }
   if (bypass) FinishStoresPastCache();
 }

@@ -3,6 +3,7 @@
 
 #include "codecs.h"
 #include "job.h"
+#include "nibbles.h"
 #include "tiles.h"
 
 namespace quantopt {
@@ -38,9 +39,10 @@ class CodedMoment {
       : bits_(job.bits),
         top_(TopCode(kKind, job.bits)),
         count_(job.count),
-        usual_(job.block == 2 * kHalf && job.segment % job.block == 0),
+        length_(job.segment % job.block == 0 ? job.block : 0),
         codes_(job.moments[index]),
-        metas_(job.metas[index]) {
+        metas_(job.metas[index]),
+        nibbles_(length_) {
     for (int i = 0; i < kDitherShifts + job.block + 4 * kLanes; i += kLanes) {
       Store(dither_ + i, Dither<kKind>(index, i, job.count));
     }
@@ -56,8 +58,8 @@ class CodedMoment {
     }
     old_codes_ = reinterpret_cast<const uint8_t*>(codes_.in) + Start(tile);
     if (bits_ == 4) {
-      Unpack(tile, old_codes_);
-      old_codes_ = bytes_;
+      nibbles_.Unpack(tile, old_codes_);
+      old_codes_ = nibbles_.bytes();
     }
   }
 
@@ -112,37 +114,57 @@ class CodedMoment {
     CopyWords(metas_.out + 4 * tile.first_block, meta_, tile.blocks);
   }
 
-  void Encode(const Tile& tile, const Prefetcher ahead) {
+  // Fetches from `ahead` once for each run of values, and returns where it has got to.
+  Prefetcher Encode(const Tile& tile, Prefetcher ahead) {
     uint8_t* stored = reinterpret_cast<uint8_t*>(codes_.out) + Start(tile);
-    uint8_t* codes = bits_ == 8 ? stored : bytes_;
+    if (bits_ == 4) {
+      ahead = length_ == 64 ? EncodeBlocks<4, 64>(tile, nibbles_.bytes(), ahead)
+                            : EncodeBlocks<4, 0>(tile, nibbles_.bytes(), ahead);
+      nibbles_.Pack(tile, stored);
+      return ahead;
+    }
+    if (length_ == 128) return EncodeBlocks<8, 128>(tile, stored, ahead);
+    if (length_ == 64) return EncodeBlocks<8, 64>(tile, stored, ahead);
+    return EncodeBlocks<8, 0>(tile, stored, ahead);
+  }
+
+ private:
+  int64_t Start(const Tile& tile) const { return bits_ == 8 ? tile.start : tile.packed_start; }
+
+  // `kLength` is that of every block, or zero. Knowing it removes the inner loop.
+  template <int kBits, int kLength>
+  __attribute__((noinline)) Prefetcher EncodeBlocks(const Tile& tile, uint8_t* codes,
+                                                    Prefetcher ahead) {
+    constexpr int kFour = 4 * kLanes;
     using Codes = Narrowed<kSigned>;
     using Code = std::conditional_t<kSigned, int8_t, uint8_t>;
-    const Codes top = Codes{} + Code(top_), bottom = kSigned ? -top : Codes{} + 1;
-    Prefetcher own(codes_.in, 1, Start(tile));
-    for (int b = 0; b < tile.blocks; ++b) {
-      const int start = tile.offsets[b], length = tile.length(b);
+    const Codes top = Codes{} + Code(TopCode(kKind, kBits)), bottom = kSigned ? -top : Codes{} + 1;
+    Prefetcher own(codes_.in, 1, Start(tile), 2 * kRun * kBits / 8);
+    for (int64_t b = 0, blocks = tile.blocks; b < blocks; ++b) {
+      const int64_t start = kLength ? b * kLength : tile.offsets[b];
+      const int length = kLength ? kLength : tile.length(b);
       const float* dither = dither_ + shifts_[b];
       const U32 base = Splat(bases_[b]);
       const F32 scale = Splat(scales_[b]);
+      for (int i = 0; i < length; i += 2 * kRun) ahead.Fetch(), ahead.Fetch(), own.Fetch();
       auto write = [&](Codes least, auto to_codes) QUANTOPT_INLINE_LAMBDA {
         auto four = [&](int64_t i) QUANTOPT_INLINE_LAMBDA {
           auto one = [&](int64_t at) {
             return to_codes(Load<F32>(values_ + start + at), Load<F32>(dither + at));
           };
-          ahead.Fetch(start + i, 4 * kLanes);
-          own.Fetch(start + i, 1);
           Codes all =
               Narrow<kSigned>(one(i), one(i + kLanes), one(i + 2 * kLanes), one(i + 3 * kLanes));
-          return Max(Min(all, top), least);
+          return Max(kBits == 8 ? all : Min(all, top), least);  // Narrow saturates at 8 bits.
         };
         int64_t i = 0;
-        for (; i + 4 * kLanes <= length; i += 4 * kLanes) Store(codes + start + i, four(i));
+#pragma GCC unroll 4
+        for (; i + kFour <= length; i += kFour) Store(codes + start + i, four(i));
         // Whatever follows the tile may be another thread's.
         if (i < length) StoreFirst(codes + start + i, four(i), length - i);
       };
       if (kSigned && IsLinear(b)) {
         write(bottom, [&](F32 x, F32 offset) { return ToLinearCodes(x, scale, offset); });
-      } else if (kKind != Kind::kMaximum && bits_ == 4) {
+      } else if (kKind != Kind::kMaximum && kBits == 4) {
         write(kSigned ? bottom : Codes{}, [&, step = Splat(steps_[b])](F32 x, F32 offset) {
           I32 code = ToCoarseCodes<kKind>(x, base, step, scale, offset);
           return kSigned ? code : Max(code, Min(I32(x), Splat(1)));
@@ -155,11 +177,8 @@ class CodedMoment {
         });
       }
     }
-    if (bits_ == 4) Pack(tile, stored);
+    return ahead;
   }
-
- private:
-  int64_t Start(const Tile& tile) const { return bits_ == 8 ? tile.start : tile.packed_start; }
 
   // Compilers make a slow string instruction of a short copy whose length they do not know.
   static QUANTOPT_INLINE void CopyWords(void* to, const void* from, int count) {
@@ -176,51 +195,6 @@ class CodedMoment {
 
   static QUANTOPT_INLINE void StoreFirst(uint8_t* to, Narrowed<kSigned> codes, int count) {
     __builtin_memcpy(to, &codes, count);
-  }
-
-  // A byte pairs a 4-bit code with the one half its block further on. Both directions run over
-  // the end of each half, into room that is written afterwards.
-  void Unpack(const Tile& tile, const uint8_t* stored) {
-    auto widen = [](Bytes nibbles) { return IsSigned(kKind) ? (nibbles ^ 8) - 8 : nibbles; };
-    if (usual_) {
-      for (int i = 0, size = tile.packed_size; i < size; i += kBytes) {
-        Bytes pairs = Load<Bytes>(stored + i);
-        Store(bytes_ + LowCode(i), widen(pairs & 15));
-        Store(bytes_ + LowCode(i) + kHalf, widen(pairs >> 4));
-      }
-      return;
-    }
-    __builtin_memcpy(packed_, stored, tile.packed_size);
-    const uint8_t* from = packed_;
-    for (int b = 0; b < tile.blocks; ++b) {
-      const int half = (tile.length(b) + 1) / 2;
-      uint8_t* to = bytes_ + tile.offsets[b];
-      for (int i = 0; i < half; i += kBytes) Store(to + i, widen(Load<Bytes>(from + i) & 15));
-      for (int i = 0; i < half; i += kBytes)
-        Store(to + half + i, widen(Load<Bytes>(from + i) >> 4));
-      from += half;
-    }
-  }
-
-  void Pack(const Tile& tile, uint8_t* stored) {
-    if (usual_) {
-      for (int i = 0, size = tile.packed_size; i < size; i += kBytes) {
-        Store(stored + i, (Load<Bytes>(bytes_ + LowCode(i)) & 15) |
-                              Load<Bytes>(bytes_ + LowCode(i) + kHalf) << 4);
-      }
-      return;
-    }
-    uint8_t* to = packed_;
-    for (int b = 0; b < tile.blocks; ++b) {
-      const int half = (tile.length(b) + 1) / 2;
-      const uint8_t* from = bytes_ + tile.offsets[b];
-      for (int i = 0; i < half; i += kBytes) {
-        Store(to + i, (Load<Bytes>(from + i) & 15) | Load<Bytes>(from + half + i) << 4);
-      }
-      to += half;
-      if (tile.length(b) % 2) to[-1] &= 15;
-    }
-    __builtin_memcpy(stored, packed_, tile.packed_size);
   }
 
   // Returns the statistics of up to kLanes blocks from `first` on, one in each lane.
@@ -277,13 +251,9 @@ class CodedMoment {
     return stats;
   }
 
-  // In blocks of 2 * kHalf codes, the place of the code in the low half of byte `i`.
-  static constexpr int kHalf = 32;
-  static constexpr int LowCode(int i) { return i + (i & -kHalf); }
-
   const int bits_, top_;
   const uint32_t count_;
-  const bool usual_;  // Every block is full, and has the usual size for 4 bits.
+  const int length_;  // Of every block, or zero if some are short.
   const Array codes_, metas_;
   const uint8_t* old_codes_ = nullptr;
   // One entry for each block of the tile.
@@ -293,8 +263,7 @@ class CodedMoment {
   I32 largest_[kTileBlocks], least_[kTileBlocks] = {}, exponents_[kTileBlocks] = {};
   alignas(64) float values_[kScratchValues];
   alignas(64) float dither_[kDitherShifts + kScratchValues + kLanes];
-  alignas(64) uint8_t bytes_[kScratchValues + kBytes];
-  alignas(64) uint8_t packed_[kScratchValues / 2 + kBytes];
+  Nibbles<kSigned> nibbles_;
 };
 
 }  // namespace

@@ -77,18 +77,20 @@ void StepValues(const Job& job, const Streams& s, int count) {
 constexpr int kTogether = 2;
 
 // Decodes, steps and measures the whole vectors of each block. With `bypass`, `s.out` and every
-// block are aligned to vectors, and the direction is stored past the cache.
+// block are aligned to vectors, and the direction is stored past the cache. Each run of values
+// fetches from `fast` twice and from `slow` once.
 template <class R, bool kInPlace, class... Coders>
 __attribute__((noinline)) void StepBlocks(const float* scalars, const Streams& s, const Tile& tile,
-                                          bool bypass, const Prefetcher ahead, Coders&... coders) {
+                                          bool bypass, Prefetcher fast, Prefetcher slow,
+                                          Coders&... coders) {
   const Stepper<R, kInPlace> stepper(scalars, s);
   float* const out = s.out;
-  for (int b = 0; b < tile.blocks; ++b) {
-    const int64_t start = tile.offsets[b], last = tile.offsets[b + 1] - kLanes;
+  const int blocks = tile.blocks;
+  for (int64_t b = 0; b < blocks; ++b) {
+    const int64_t start = tile.offsets[b], end = tile.offsets[b + 1];
     auto step = [&](auto linear, auto... cursors) QUANTOPT_INLINE_LAMBDA {
       auto several = [&](int64_t first, auto count) QUANTOPT_INLINE_LAMBDA {
         F32 m[count][sizeof...(cursors)], result[count];
-        ahead.Fetch(first, count * kLanes);
         for (int v = 0; v < count; ++v) {
           int k = 0;
           ((m[v][k++] = cursors.Get(first + v * kLanes, linear)), ...);
@@ -106,10 +108,16 @@ __attribute__((noinline)) void StepBlocks(const float* scalars, const Streams& s
         }
       };
       int64_t i = start;
-      for (; i + (kTogether - 1) * kLanes <= last; i += kTogether * kLanes) {
-        several(i, std::integral_constant<int, kTogether>());
+      for (; i <= end - kRun; i += kRun) {
+        fast.Fetch(), fast.Fetch(), slow.Fetch();
+#pragma GCC unroll 2
+        for (int at = 0; at < kRun; at += kTogether * kLanes) {
+          several(i + at, std::integral_constant<int, kTogether>());
+        }
       }
-      for (; i <= last; i += kLanes) several(i, std::integral_constant<int, 1>());
+#pragma GCC unroll 1
+      for (; __builtin_expect(i <= end - kLanes, 0); i += kLanes)
+        several(i, std::integral_constant<int, 1>());
       (coders.End(b, cursors.stats), ...);
     };
     // Each case is compiled as a loop of its own, with no branch in it and fewer values to hold.

@@ -13,6 +13,8 @@ constexpr int kTileValues = kLanes > 8 ? 128 * kLanes : 1024;
 constexpr int kTileBlocks = 16;
 constexpr int kScratchValues = kMaxBlock + 4 * kLanes;  // Reads may run over a block's end.
 
+constexpr int kRun = 32;  // The values that a loop takes between its rounds of prefetching.
+
 // Whether every block is a whole number of vectors.
 inline bool FillsVectors(const Job& job) {
   return job.segment % kLanes == 0 && job.block % kLanes == 0;
@@ -60,24 +62,25 @@ struct Tile {
   int64_t column_;  // Where the next block starts in its segment.
 };
 
-// Asks for an array's memory a tile ahead, a little at a time, so that the bus never idles while
-// the core computes. It fills the L2 cache, which measured faster than filling L1.
+// Asks for an array's memory a tile ahead, a line at a time, so that the bus never idles while the
+// core computes. It fills the L2 cache, which measured faster than filling L1.
 class Prefetcher {
  public:
   // With no memory it asks for itself, which costs less than a branch or a bad address.
-  Prefetcher() : base_(uintptr_t(this)), width_(0) {}
-  Prefetcher(const void* memory, int width, int64_t start)
-      : base_(uintptr_t(memory) + (start + kTileValues) * width), width_(width) {}
+  Prefetcher() : next_(uintptr_t(this)), stride_(0) {}
 
-  QUANTOPT_INLINE void Fetch(int64_t from, int count) const {
-    for (int i = 0; i < count; i += 16) {
-      __builtin_prefetch(reinterpret_cast<const void*>(base_ + (from + i) * width_), 0, 2);
-    }
+  // Starts a tile's length after value `start`, and moves on by `values` with each request.
+  Prefetcher(const void* memory, int width, int64_t start, int values) : Prefetcher() {
+    if (memory) next_ = uintptr_t(memory) + (start + kTileValues) * width, stride_ = values * width;
+  }
+
+  QUANTOPT_INLINE void Fetch() {
+    __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
+    next_ += stride_;
   }
 
  private:
-  uintptr_t base_;
-  int width_;
+  uintptr_t next_, stride_;
 };
 
 }  // namespace
