@@ -93,7 +93,7 @@ def encode(
         axis: The axes along which one block lies.
     """
     size = jnp.abs(x)
-    magnitude = to_bits(jnp.where(size < HUGE, size, np.float32(0)))
+    magnitude = jnp.where(size < HUGE, to_bits(size), np.int32(0))
     largest = magnitude.max(axis, keepdims=True)
     grid, slow = _choose_grid(magnitude, largest, kind, bits, previous, axis)
     offset = 0.0 if dither is None else dither(slow)
