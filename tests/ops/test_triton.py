@@ -32,6 +32,9 @@ TRITON = re.compile(r"custom_call @\S*triton.*")
 H100, T4 = "NVIDIA H100 80GB HBM3", "Tesla T4"
 
 each_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+each_part = pytest.mark.parametrize(
+    "part", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
+)
 _PROBLEM = triton.BACKEND.device_problem(Target("cuda"))
 pytestmark = pytest.mark.skipif(_PROBLEM is not None, reason=str(_PROBLEM))
 
@@ -75,22 +78,25 @@ def triton_modules(monkeypatch):
     return texts
 
 
-@each_rule
-@pytest.mark.parametrize(
-    "part", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
-)
-def test_interpreted_kernel_agrees_with_xla(rule, part):
+def part_of(rule, part):
     """Each part has every codec. From rule to rule it takes each type and way to step in turn."""
     specs, inputs = steps_of(rule)
     turn = RULES.index(rule) + part
     chosen = [i for i in range(len(specs)) if i % 6 == (i // 6 + turn) % 6]
-    kernel = functools.partial(triton.step, target=Target("cuda", interpret="triton"))
-    assert_agrees_with_xla(kernel, [specs[i] for i in chosen], [inputs[i] for i in chosen], QUICK)
+    return [specs[i] for i in chosen], [inputs[i] for i in chosen]
 
 
 @each_rule
-def test_kernel_lowers_for_cuda(rule, triton_modules):
-    specs, inputs = steps_of(rule)
+@each_part
+def test_interpreted_kernel_agrees_with_xla(rule, part):
+    kernel = functools.partial(triton.step, target=Target("cuda", interpret="triton"))
+    assert_agrees_with_xla(kernel, *part_of(rule, part), QUICK)
+
+
+@each_rule
+@each_part
+def test_kernel_lowers_for_cuda(rule, part, triton_modules):
+    specs, inputs = part_of(rule, part)
     with aimed_at(H100):
         step = (
             together(functools.partial(triton.step, target=Target("cuda")), specs)

@@ -90,7 +90,13 @@ def unchanged(name):
     return behaviour(build(name))
 
 
-@pytest.mark.parametrize("name", BUILDERS)
+def slow_if_a_variant(name):
+    """Of bitsandbytes' names for one optimizer, the quick run takes the one that is only 8-bit."""
+    is_variant = "Paged" in name or (f"{name.removesuffix('32bit')}8bit" in UPSTREAM)
+    return pytest.param(name, marks=[pytest.mark.slow] if is_variant else [])
+
+
+@pytest.mark.parametrize("name", [slow_if_a_variant(name) for name in BUILDERS])
 def test_every_argument_acts_or_raises(name, monkeypatch):
     monkeypatch.setattr(
         "quantopt._engine.paging._has_accelerator", lambda: True

@@ -50,7 +50,7 @@ def cases_of(module_name, class_name):
             yield test, description
 
 
-def each_case(module_name, class_name):
+def each_case(module_name, class_name, slow=()):
     params = []
     for codec in CODECS:
         for test, description in cases_of(module_name, class_name):
@@ -58,7 +58,9 @@ def each_case(module_name, class_name):
             reasons = [
                 why for pattern, why in EXPECTED_FAILURES.items() if re.search(pattern, label)
             ]
-            params.append(pytest.param(codec, test, reasons, id=re.sub(r" at 0x\w+", "", label)))
+            name = re.sub(r" at 0x\w+", "", label)
+            marks = [pytest.mark.slow] if codec in slow else []
+            params.append(pytest.param(codec, test, reasons, id=name, marks=marks))
     return pytest.mark.parametrize(("codec", "test", "reasons"), params)
 
 
@@ -73,7 +75,7 @@ def check(test, reasons):
         pytest.xfail(reasons[0])
 
 
-@each_case("alias_test", "AliasTest")
+@each_case("alias_test", "AliasTest", slow=["float32"])
 def test_alias(codec, test, reasons, monkeypatch):
     for name in OURS:
         monkeypatch.setattr(alias, name, with_codec(name, CODECS[codec]))
