@@ -25,7 +25,6 @@ from quantopt.ops.step import StepSpec, write_output
 TARGET = "quantopt_step"
 _LIBRARY = "libquantopt_cpu.so"
 _NAN_SIGN = -128
-_UNTRIED_JAX = (0, 13)  # Earlier releases are known to accept the handler.
 
 
 class Library(NamedTuple):
@@ -74,9 +73,6 @@ def load() -> Library:
         library.QuantoptSources.restype = ctypes.c_char_p
         if _digest_of_sources() not in (None, library.QuantoptSources().decode()):
             raise RuntimeError("it was built from other sources than this checkout's")
-        if jax.__version_info__ >= _UNTRIED_JAX:
-            # With the back end already up, a refused handler raises here and not at JAX's start.
-            jax.local_devices(backend="cpu")
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.QuantoptStep), platform="cpu")
     except (OSError, AttributeError, RuntimeError) as error:
         return Library(
@@ -152,5 +148,4 @@ BACKEND = Backend(
     rule_problem=_rule_problem,
 )
 
-if jax.__version_info__ < _UNTRIED_JAX:
-    load()  # A serialized executable needs the handler, and traces nothing that would register it.
+load()  # A serialized executable needs the handler, and traces nothing that would register it.
