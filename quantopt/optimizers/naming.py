@@ -11,8 +11,6 @@ from typing import Any, TypeVar, cast
 
 import optax
 
-from quantopt.optimizers import inject
-
 Builder = Callable[..., optax.GradientTransformationExtraArgs]
 _Builder = TypeVar("_Builder", bound=Builder)
 
@@ -67,7 +65,6 @@ def optimizer(**own_arguments: str) -> Callable[[_Builder], _Builder]:
         args = "Args:\n" + textwrap.indent("\n".join(entries), "    ")
         template = Template(inspect.getdoc(build) or "")
         build.__doc__ = template.substitute(name=build.__name__, args=args)
-        inject.explain_codec_functions(build, signature)
         return build
 
     return complete
@@ -88,5 +85,5 @@ def eight_bit(build: _Builder) -> _Builder:
     signature = inspect.signature(build)
     options = dict(signature.parameters)
     options["codec"] = options["codec"].replace(default="8bit")
-    inject.explain_codec_functions(derived, signature.replace(parameters=list(options.values())))
+    derived.__signature__ = signature.replace(parameters=list(options.values()))  # type: ignore
     return cast(_Builder, derived)

@@ -221,8 +221,6 @@ def test_injected_betas_rounded_to_bfloat16():
 
 def test_an_injected_codec_function():
     kwargs = {"learning_rate": 1e-3, "codec": lambda path, param: "8bit"}
-    with pytest.raises(TypeError, match="static_args"):
-        trace_step(optax.inject_hyperparams(quantopt.lion)(**kwargs))
     _, state = trace_step(optax.inject_hyperparams(quantopt.lion, static_args="codec")(**kwargs))
     assert quantopt.memory_report(state).quantized_fraction > 0.99
 

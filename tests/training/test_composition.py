@@ -144,10 +144,6 @@ def test_injected_hyperparameters_explain_their_traps():
     with pytest.raises(TypeError, match="hyperparam_dtype"):
         optax.inject_hyperparams(quantopt.adam8bit)(1e-3).init(params)
     options = {"hyperparam_dtype": jnp.float32}
-    with pytest.raises(TypeError, match="static_args"):
-        optax.inject_hyperparams(quantopt.lion, **options)(1.0, codec=lambda *_: "8bit").init(
-            params
-        )
     tx = optax.inject_hyperparams(quantopt.lion, "codec", **options)
     tx = tx(1.0, weight_decay=0.0, codec=lambda *_: "8bit")
     assert (jax.jit(tx.update)(params, tx.init(params), params)[0] == -1).all()
