@@ -1,0 +1,72 @@
+"""Every kind of state that commit ae322cc could save opens, and takes the step that it took then.
+
+data/ae322cc.pickle holds, for each recipe below, the weights and the state after three steps of
+that commit, and the weights after a fourth. Never write it again.
+"""
+
+import pickle
+from pathlib import Path
+
+import flax.serialization
+import jax
+import numpy as np
+import optax
+import pytest
+from cases import assert_close, assert_identical
+
+import quantopt
+
+CODEC = quantopt.Blockwise(8, 64, 100)
+
+
+def recipes():
+    def ours(name, **options):
+        return getattr(quantopt, name)(0.01, **options, codec=CODEC)
+
+    adamw, clip = ours("adamw"), quantopt.clip_by_global_norm(1.0)
+    names = "muon", "ademamix", "rmsprop", "adagrad", "lamb", "lars", "adabelief", "radam"
+    return {name: ours(name) for name in names} | {
+        "rmsprop with momentum": ours("rmsprop", momentum=0.9),
+        "centred rmsprop": quantopt.rmsprop(0.01, centered=True),
+        "bitsandbytes.LAMB": quantopt.from_config("bitsandbytes.LAMB", codec=CODEC),
+        "bitsandbytes.LARS": quantopt.from_config("bitsandbytes.LARS", lr=0.1, momentum=0.9),
+        "quantize_state": quantopt.quantize_state(optax.adan(0.01), CODEC),
+        "accumulate": quantopt.accumulate(optax.chain(clip, adamw), 2),
+        "accumulate codes": quantopt.accumulate(adamw, 2, codec=CODEC),
+        "apply_if_finite": quantopt.apply_if_finite(adamw, 3),
+        "ema_weights": quantopt.ema_weights(adamw, 0.9, CODEC),
+        "round_stochastically": optax.chain(adamw, quantopt.round_stochastically()),
+        "master_weights": optax.chain(adamw, quantopt.master_weights()),
+    }
+
+
+@pytest.fixture(scope="module")
+def saved():
+    return pickle.loads((Path(__file__).parent / "data" / "ae322cc.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("name", recipes())
+def test_it_takes_the_same_step(saved, name):
+    tx, run = recipes()[name], saved[name]
+    target = jax.eval_shape(tx.init, run["params"])
+    assert jax.tree.structure(run["state"]) == jax.tree.structure(target)
+    assert_identical(flax.serialization.from_bytes(target, run["flax"]), run["state"])
+    step = jax.jit(lambda g, s, p: quantopt.apply_gradients(tx, g, s, p)[0])
+    found = step(run["grads"], run["state"], run["params"])
+    if run["params"]["w"].dtype == np.float32:
+        assert_close(found, run["in place"], 1e-6)
+    else:
+        assert_same_but_for_rare_ties(found, run["in place"])
+
+
+@pytest.mark.parametrize("name", ["round_stochastically", "master_weights"])
+def test_rounding_on_a_bare_update_gives_the_same_weights(saved, name):
+    tx, run = recipes()[name], saved[name]
+    step = jax.jit(lambda g, s, p: optax.apply_updates(p, tx.update(g, s, p)[0]))
+    assert_same_but_for_rare_ties(step(run["grads"], run["state"], run["params"]), run["bare"])
+
+
+def assert_same_but_for_rare_ties(found, expected):
+    """Processors differ in the last place of a float32, which can tip a 16-bit weight."""
+    assert np.mean(found["w"] != expected["w"]) < 0.01
+    assert_close(found, expected, 2**-7)
