@@ -1,5 +1,6 @@
 """Single steps that cover a kernel: every rule, codec, dtype and output."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -12,8 +13,9 @@ from quantopt.ops.backends import xla
 from quantopt.ops.codec import packing
 from quantopt.ops.codec.layout import Layout
 from quantopt.ops.operands import Operands, SharedScalars
-from quantopt.ops.outputs import Direction, Master, Nothing, Parameter, Update
+from quantopt.ops.outputs import Direction, Master, Move, Nothing, Parameter, Update
 from quantopt.ops.step import StepSpec
+from quantopt.ops.stochastic import OPTIMIZER_STRIDE
 
 RULES = rules.ALL
 WITHOUT_OPTIMIZER = [rules.Average(), rules.Store(), rules.Store(signed=False)]
@@ -72,7 +74,7 @@ def steps_of(rule):
     for coded, dtype, in_place in itertools.product(codings, DTYPES, [False, True]):
         shape, block_size = next(layouts)
         x = operands(rule, shape, coded and block_size, dtype, coded)
-        output = Parameter(stochastic=dtype != jnp.float32 and coded != 4)
+        output = Parameter(draws=OPTIMIZER_STRIDE if dtype != jnp.float32 and coded != 4 else 0)
         if in_place and dtype != jnp.float32 and (coded == 4) == (dtype == jnp.bfloat16):
             output = Master()
             x = x._replace(correction=(normal(shape, 9) * 40).clip(-128, 127).astype(np.int8))
@@ -88,11 +90,22 @@ def steps_of(rule):
         )
         if not coded and x.moments:
             x = x._replace(moments=(x.moments[0].astype(dtype), *x.moments[1:]))
-        if output.rounds_stochastically:
+        if output.stride:
             x = x._replace(seed=np.uint32(0xFFFFFF00))
         if jax.tree.leaves(spec.result_types(x)):
             specs.append(spec)
             inputs.append(x if spec.reads_param else x._replace(param=None))
+    return specs, inputs
+
+
+def moves_of(rule):
+    """Returns the steps that round a 16-bit weight, with its move as their output instead."""
+    specs, inputs = [], []
+    for spec, x in zip(*steps_of(rule), strict=True):
+        if isinstance(spec.output, Parameter | Master) and spec.output.stride:
+            dtype = np.dtype(np.float32) if len(specs) % 3 == 0 else x.grad.dtype
+            specs.append(dataclasses.replace(spec, output=Move(spec.output, dtype, True)))
+            inputs.append(x)
     return specs, inputs
 
 

@@ -103,7 +103,8 @@ class LeafStep:
         decays = self.decay == "decoupled"
         if x.correction is not None:
             return Master(decays)
-        return Parameter(decays, rounds and x.param.dtype in stochastic.HALF_TYPES)
+        rounds = rounds and x.param.dtype in stochastic.HALF_TYPES
+        return Parameter(decays, stochastic.LINK_STRIDE if rounds else 0)
 
     def update_output(self, x: Operands, over_gradient: bool = False) -> Update:
         """Returns the output that is this leaf's update."""
@@ -124,7 +125,7 @@ class LeafStep:
         spec = self.spec(output)
         param = _for_kernel(x.param) if spec.reads_param and x.param is not None else None
         seed: Any = leaf_seed(self.path) if x.seed is None else leaf_seed(self.path) + x.seed
-        seed = seed if output.rounds_stochastically else None
+        seed = seed if output.stride else None
         correction = x.correction if isinstance(output, Master) else None
         x = x._replace(grad=_for_kernel(x.grad), param=param, correction=correction, seed=seed)
         kernel = functools.partial(call.step_leaf, spec, backend=self.backend, placed=self.placed)

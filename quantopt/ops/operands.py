@@ -18,7 +18,7 @@ class SharedScalars(NamedTuple):
 
     The rule sees the gradient ``grad_scale * g + l2 * p``, and the update is
     ``-(rate * direction + shrink * p)``. With the defaults, the update is the direction. If
-    ``skip`` is not zero, the parameter and the state stay as they were.
+    ``skip`` is not zero, the parameter and the state stay as they were, and the update is zero.
     """
 
     grad_scale: ArrayLike = 1.0

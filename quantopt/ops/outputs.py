@@ -51,9 +51,9 @@ class Output:
         return False
 
     @property
-    def rounds_stochastically(self) -> bool:
-        """Whether a 16-bit array is rounded without bias, and not to nearest."""
-        return False
+    def stride(self) -> int:
+        """The stride of the draws that round a 16-bit array without bias. 0 rounds to nearest."""
+        return 0
 
     def arrays(self, x: Operands) -> dict[str, Written]:
         """Describes the arrays."""
@@ -126,9 +126,10 @@ class Update(Output):
         return self.decays
 
     @property
-    def rounds_stochastically(self) -> bool:
+    def stride(self) -> int:
         # Decay is often below the last place of the step that it is added to. This keeps its mean.
-        return self.decays and self.dtype in stochastic.HALF_TYPES
+        loses_decay = self.decays and self.dtype in stochastic.HALF_TYPES
+        return stochastic.UPDATE_STRIDE if loses_decay else 0
 
     def arrays(self, x: Operands) -> dict[str, Written]:
         return {"update": _beside_gradient(x, self.dtype, self.over_gradient)}
@@ -137,9 +138,8 @@ class Update(Output):
         self, shared: SharedScalars, direction: jax.Array, x: Operands, index: jax.Array | None
     ) -> dict[str, jax.Array]:
         update = to_update(shared, direction, x.param if self.decays else None)
-        if self.rounds_stochastically:
-            salt = stochastic.UPDATE_SALT
-            update = stochastic.round_to(update, self.dtype, x.step_count, index, salt, x.seed)
+        if stride := self.stride:
+            update = stochastic.round_to(update, self.dtype, x.step_count, index, stride, x.seed)
         return {"update": update.astype(self.dtype)}
 
 
@@ -149,19 +149,19 @@ class Parameter(Output):
 
     Attributes:
         decays: Whether decoupled weight decay applies.
-        stochastic: Round it without bias. The parameter must have 16 bits.
+        draws: Its ``stride``. Unless that is 0, the parameter must have 16 bits.
     """
 
     decays: bool = True
-    stochastic: bool = False
+    draws: int = 0
 
     @property
     def reads_param(self) -> bool:
         return True
 
     @property
-    def rounds_stochastically(self) -> bool:
-        return self.stochastic
+    def stride(self) -> int:
+        return self.draws
 
     def arrays(self, x: Operands) -> dict[str, Written]:
         assert x.param is not None
@@ -173,8 +173,8 @@ class Parameter(Output):
         assert x.param is not None
         update = to_update(shared, direction, x.param if self.decays else None)
         new = x.param.astype(update.dtype) + update
-        if self.stochastic:
-            new = stochastic.round_to(new, x.param.dtype, x.step_count, index, seed=x.seed)
+        if self.draws:
+            new = stochastic.round_to(new, x.param.dtype, x.step_count, index, self.draws, x.seed)
         return {"param": new.astype(x.param.dtype)}
 
 
@@ -193,8 +193,8 @@ class Master(Output):
         return True
 
     @property
-    def rounds_stochastically(self) -> bool:
-        return True
+    def stride(self) -> int:
+        return stochastic.LINK_STRIDE
 
     def arrays(self, x: Operands) -> dict[str, Written]:
         assert x.param is not None
@@ -209,6 +209,46 @@ class Master(Output):
         new = old + to_update(shared, direction, old if self.decays else None)
         param, correction = master.split(new, x.param.dtype, x.step_count, index, x.seed)
         return {"param": param.astype(x.param.dtype), "correction": correction}
+
+
+@dataclasses.dataclass(frozen=True)
+class Move(Output):
+    """The update that takes a 16-bit parameter to where another output would put it.
+
+    Attributes:
+        weight: That output.
+        dtype: The update's dtype.
+        over_gradient: Take the gradient's memory, if it has this dtype.
+    """
+
+    weight: Parameter | Master
+    dtype: np.dtype
+    over_gradient: bool = False
+
+    @property
+    def reads_param(self) -> bool:
+        return True
+
+    @property
+    def stride(self) -> int:
+        return self.weight.stride
+
+    def arrays(self, x: Operands) -> dict[str, Written]:
+        others = {name: each for name, each in self.weight.arrays(x).items() if name != "param"}
+        return {"update": _beside_gradient(x, self.dtype, self.over_gradient)} | others
+
+    def compute(
+        self, shared: SharedScalars, direction: jax.Array, x: Operands, index: jax.Array | None
+    ) -> dict[str, jax.Array]:
+        assert x.param is not None
+        arrays = self.weight.compute(shared, direction, x, index)
+        return {"update": difference(arrays.pop("param"), x.param).astype(self.dtype)} | arrays
+
+
+def difference(new: jax.Array, old: jax.Array) -> jax.Array:
+    """Returns, in float32, what to add to ``old`` to get ``new``. Both may be infinite."""
+    new, old = new.astype(jnp.float32), old.astype(jnp.float32)
+    return jnp.where(new == old, jnp.zeros_like(new), new - old)
 
 
 def _beside_gradient(x: Operands, dtype: np.dtype, overwrite: bool) -> Written:

@@ -142,12 +142,13 @@ def write_output(
     x: Operands,
     index: jax.Array | None = None,
 ) -> dict[str, Any]:
-    """Returns the output's arrays. A skipped step's update means nothing: its wrapper drops it."""
+    """Returns the output's arrays. A skipped step changes none, and its update is zero."""
     shared = split_scalars(scalars)[0]
     arrays = spec.output.compute(shared, direction, x, index)
     if spec.skippable:
-        for name in sorted(arrays.keys() & set(x._fields)):
-            arrays[name] = jnp.where(shared.skip != 0, getattr(x, name), arrays[name])
+        for name, new in arrays.items():
+            old = jnp.zeros_like(new) if name == "update" else getattr(x, name)
+            arrays[name] = jnp.where(shared.skip != 0, old, new)
     return arrays
 
 

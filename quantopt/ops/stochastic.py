@@ -12,8 +12,9 @@ from quantopt.ops.codec.dither import GOLDEN, WEYL
 from quantopt.ops.codec.grids import from_bits, to_bits
 
 HALF_TYPES = (jnp.bfloat16, jnp.float16)
-PARAMETER_SALT = np.uint32(0xBB67AE85)
-UPDATE_SALT = np.uint32(0x3C6EF373)
+# The strides of three independent sequences of draws, since one value can meet all three roundings:
+# that of a 16-bit update, an optimizer's own of its weight, and that of a later link in the chain.
+UPDATE_STRIDE, OPTIMIZER_STRIDE, LINK_STRIDE = 0x3C6EF373, 0xA54FF53B, 0xBB67AE85
 
 
 def flat_index(shape: tuple[int, ...]) -> jax.Array:
@@ -28,7 +29,7 @@ def noise(
     bits: int,
     count: jax.Array,
     index: jax.Array,
-    salt: np.uint32 = PARAMETER_SALT,
+    stride: int = LINK_STRIDE,
     seed: jax.Array | np.uint32 | None = None,
 ) -> jax.Array:
     """Returns int32 draws below ``2**bits``.
@@ -38,7 +39,7 @@ def noise(
     than with white noise.
     """
     mixed = (index if seed is None else index + seed) * WEYL
-    draw = (mixed ^ (mixed >> np.uint32(15))) * GOLDEN + count * salt
+    draw = (mixed ^ (mixed >> np.uint32(15))) * GOLDEN + count * np.uint32(stride)
     return (draw >> np.uint32(32 - bits)).astype(jnp.int32)
 
 
@@ -58,12 +59,12 @@ def round_to(
     dtype: DTypeLike,
     count: jax.Array,
     index: jax.Array | None = None,
-    salt: np.uint32 = PARAMETER_SALT,
+    stride: int = LINK_STRIDE,
     seed: jax.Array | np.uint32 | None = None,
 ) -> jax.Array:
     """Returns, still as float32, one of the two nearest values of ``dtype``, with mean ``x``."""
     dropped, size = dropped_bits(dtype), jnp.abs(x)
-    draws = noise(dropped, count, flat_index(x.shape) if index is None else index, salt, seed)
+    draws = noise(dropped, count, flat_index(x.shape) if index is None else index, stride, seed)
     lift = lift_of(size, dtype)
     rounded = from_bits((to_bits(size + lift) + draws) & -(1 << dropped)) - lift
     error = jnp.where(size < np.inf, rounded - size, jnp.zeros_like(x))

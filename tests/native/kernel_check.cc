@@ -75,7 +75,8 @@ uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Ty
   const int64_t blocks = segments * ((segment + block - 1) / block);
   const int64_t stored = bits == 4 ? segments * ((segment + 1) / 2) : size;
   const bool signs = output == Output::kDirection && !std::strcmp(rule.name, "lion");
-  const Type written = signs ? Type::kSign : output == Output::kUpdate ? type : Type::kFloat32;
+  const bool half = output == Output::kUpdate || (output == Output::kMove && bits != 8);
+  const Type written = signs ? Type::kSign : half ? type : Type::kFloat32;
   Buffer grad(type, size), param(type, size), out(written, size), correction(Type::kSign, size);
   std::vector<Buffer> moments(rule.moments, Buffer(bits ? Type::kSign : type, stored));
   std::vector<Buffer> metas(rule.moments, Buffer(Type::kFloat32, blocks));
@@ -91,8 +92,9 @@ uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Ty
   const Kernel kernel = bits ? rule.codes : rule.floats;
   for (; job.count < 3; ++job.count) {
     grad.Fill(300);
-    job.stochastic = job.count == 1;
-    const bool master = output == Output::kParameter && type != Type::kFloat32 && job.count > 0;
+    job.stride = job.count == 1 || output == Output::kMove ? 0xBB67AE85 : 0;
+    const bool weights = output == Output::kParameter || output == Output::kMove;
+    const bool master = weights && type != Type::kFloat32 && job.count > 0;
     if (master && bits != 4) job.correction = correction.array();
     job.large = type == Type::kFloat32;
     scalars[10] = job.count == 1 ? 0.1f : 0;  // Adam's g_weight, which takes it the long way.
@@ -115,7 +117,8 @@ int main() {
       for (auto [segment, block] : layouts) {
         for (Type type : {Type::kFloat32, Type::kBfloat16, Type::kFloat16}) {
           const Output third = type == Type::kFloat32 ? Output::kNothing : Output::kUpdate;
-          for (Output output : {Output::kDirection, Output::kParameter, third}) {
+          for (Output output : {Output::kDirection, Output::kParameter, third, Output::kMove}) {
+            if (output == Output::kMove && type == Type::kFloat32) continue;
             uint64_t hash = Run(*rule, bits, segment, block, type, output, false);
             std::printf("%s bits %d, blocks of %d in %d, type %d, output %d: %016llx\n", rule->name,
                         bits, int(block), int(segment), int(type), int(output),

@@ -266,7 +266,7 @@ def call_handler(**changes):
         "new_param": None,
     }
     attributes = {"rule": "momentum", "isa": "", "bits": 8, "segment": 256, "block": 128}
-    attributes |= {"output": "direction", "stochastic": False}
+    attributes |= {"output": "direction", "stride": 0}
     arguments, results, attributes = (
         {key: changes.get(key, value) for key, value in part.items()}
         for part in (arguments, results, attributes)
@@ -300,6 +300,8 @@ def test_handler_accepts_a_good_call():
         ({"segment": 100}, "segment must divide"),
         ({"block": 64}, "metas0 has 2 elements, expected 4"),
         ({"output": "parameter"}, "param is missing"),
+        ({"output": "move"}, "param is missing"),
+        ({"output": "move", "param": np.ones(256, np.float32)}, "param has an unsupported dtype"),
         ({"output": "momentum"}, "no output"),
         ({"metas0": None}, "metas0 is missing"),
         ({"new_metas0": None}, "metas0 is missing"),

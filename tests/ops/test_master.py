@@ -1,12 +1,21 @@
 """Weights of 24 bits, and the kernels' steps that no optimizer's own tests reach."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernel_cases import QUICK, WITHOUT_OPTIMIZER, assert_agrees_with_xla, operands, steps_of
+from cases import assert_identical
+from kernel_cases import (
+    QUICK,
+    WITHOUT_OPTIMIZER,
+    assert_agrees_with_xla,
+    moves_of,
+    operands,
+    steps_of,
+)
 
 from quantopt.ops import master, rules
 from quantopt.ops.backends import cpu, tpu, triton
@@ -44,7 +53,7 @@ def test_special_weights_ignore_a_stale_correction(dtype):
     np.testing.assert_allclose(joined, np.float32(weights), atol=2.0**-25)
 
 
-@pytest.mark.parametrize(
+each_kernel = pytest.mark.parametrize(
     ("backend", "target"),
     [
         (cpu, Target("cpu")),
@@ -53,6 +62,9 @@ def test_special_weights_ignore_a_stale_correction(dtype):
     ],
     ids=["cpu", "triton", "tpu"],
 )
+
+
+@each_kernel
 def test_each_kernel_steps_the_correction(backend, target):
     spec, inputs = StepSpec(rules.Momentum(), Master(), coupled_decay=True, skippable=True), []
     for dtype, shape in [(jnp.bfloat16, (33, 203)), (jnp.float16, (33, 128))]:
@@ -61,6 +73,20 @@ def test_each_kernel_steps_the_correction(backend, target):
         inputs.append(x._replace(correction=correction, seed=np.uint32(5)))
     kernel = functools.partial(backend.step, target=target)
     assert_agrees_with_xla(kernel, [spec] * 2, inputs, QUICK)
+
+
+@each_kernel
+def test_a_move_lands_where_the_step_in_place_does(backend, target):
+    for spec, x in zip(*moves_of(rules.Momentum()), strict=True):
+        x = x._replace(grad=np.nan_to_num(x.grad, posinf=1, neginf=1))
+        in_place = dataclasses.replace(spec, output=spec.output.weight)
+        both = jax.jit(
+            lambda x, specs=(spec, in_place): [backend.step(s, x, target) for s in specs]
+        )
+        moved, stepped = jax.device_get(both.lower(x).compile(QUICK)(x))
+        wanted = np.float32(stepped.param) - np.float32(x.param)
+        np.testing.assert_array_equal(moved.update, wanted.astype(spec.output.dtype))
+        assert_identical(moved._replace(update=None), stepped._replace(param=None))
 
 
 @pytest.mark.parametrize("rule", WITHOUT_OPTIMIZER, ids=lambda rule: rule.name)

@@ -129,7 +129,7 @@ def _call(spec: StepSpec, x: Operands, isa: str) -> Results:
         results=" ".join(leaf_names(types)),
         rule=spec.rule.name,
         output=spec.output.name,
-        stochastic=spec.output.rounds_stochastically,
+        stride=np.int64(spec.output.stride),
         isa=isa,
         bits=np.int64(layout.bits if layout else 0),
         segment=np.int64(layout.segment if layout else 0),

@@ -29,8 +29,7 @@ constexpr int64_t kLargeValues = 1 << 18;
 
 struct Options {
   std::string_view rule, output, isa;
-  int64_t bits, segment, block;
-  bool stochastic;
+  int64_t bits, segment, block, stride;
 };
 
 // A call's operands or its results, by name.
@@ -97,6 +96,7 @@ std::optional<Output> FindOutput(std::string_view name) {
   if (name == "direction") return Output::kDirection;
   if (name == "update") return Output::kUpdate;
   if (name == "parameter" || name == "master") return Output::kParameter;
+  if (name == "move") return Output::kMove;
   return std::nullopt;
 }
 
@@ -210,7 +210,7 @@ Problem Prepare(const Options& options, const Buffers& in, const Buffers& out, W
     job.scalars = static_cast<const float*>(numbers->untyped_data()) + i * scalars;
     job.count = static_cast<const uint32_t*>(count->untyped_data())[i];
     job.output = *output;
-    job.stochastic = options.stochastic;
+    job.stride = uint32_t(options.stride);
     job.seed = seed ? static_cast<const uint32_t*>(seed->untyped_data())[i] : 0;
     job.large = size >= kLargeValues;
     job.bits = int(options.bits);
@@ -219,17 +219,19 @@ Problem Prepare(const Options& options, const Buffers& in, const Buffers& out, W
   }
   Binder binder(in, out, work.jobs);
   binder.Bind("grad", "", Holds::kFloats, size, [](Job& job) -> Array& { return job.grad; });
-  if (in.Find("param")) {
-    binder.Bind("param", "", Holds::kFloats, size, [](Job& job) -> Array& { return job.param; });
+  const bool moves = output == Output::kMove;
+  const bool master = options.output == "master" || (moves && in.Find("correction"));
+  const Holds weights = master || moves ? Holds::kHalves : Holds::kFloats;
+  if (moves || in.Find("param")) {
+    binder.Bind("param", "", weights, size, [](Job& job) -> Array& { return job.param; });
   }
-  auto result = [](Job& job) -> Array& { return job.result; };
-  if (options.output == "master") {
-    binder.Bind("param", "param", Holds::kHalves, size, result);
+  if (master) {
     binder.Bind("correction", "correction", Holds::kCodes, size,
                 [](Job& job) -> Array& { return job.correction; });
-  } else if (output == Output::kParameter) {
-    binder.Bind("param", "param", Holds::kFloats, size, result);
   }
+  auto result = [](Job& job) -> Array& { return job.result; };
+  if (output == Output::kParameter) binder.Bind("param", "param", weights, size, result);
+  if (moves) binder.Bind("", "update", Holds::kFloats, size, result);
   // A float32 update is left to XLA, which makes it from the direction at no cost.
   if (output == Output::kUpdate) binder.Bind("", "update", Holds::kHalves, size, result);
   if (output == Output::kDirection) {
@@ -268,7 +270,7 @@ ffi::Future Finished(const Problem& problem) {
 ffi::Future Step(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
                  std::string_view operands, std::string_view results, std::string_view rule,
                  std::string_view output, std::string_view isa, int64_t bits, int64_t segment,
-                 int64_t block, bool stochastic) {
+                 int64_t block, int64_t stride) {
   Buffers in(operands), out(results);
   for (size_t i = 0; i < args.size(); ++i) {
     auto buffer = args.get<ffi::AnyBuffer>(i);
@@ -281,7 +283,7 @@ ffi::Future Step(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRe
     out.Add(**buffer);
   }
   auto work = std::make_shared<Work>();
-  Problem problem = Prepare({rule, output, isa, bits, segment, block, stochastic}, in, out, *work);
+  Problem problem = Prepare({rule, output, isa, bits, segment, block, stride}, in, out, *work);
   if (problem) return Finished(problem);
 
   const int64_t threads = std::min(pool.num_threads(), work->tasks());
@@ -319,7 +321,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(QuantoptStep, quantopt::Step,
                                   .Attr<int64_t>("bits")
                                   .Attr<int64_t>("segment")
                                   .Attr<int64_t>("block")
-                                  .Attr<bool>("stochastic"));
+                                  .Attr<int64_t>("stride"));
 
 // The names of the instruction sets that run here, best first, with spaces between them.
 extern "C" const char* QuantoptIsas() {

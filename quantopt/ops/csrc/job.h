@@ -12,7 +12,7 @@ constexpr int kMaxBlock = 4096;
 enum class Type { kFloat32, kBfloat16, kFloat16, kSign };
 
 // What is written besides the moments, as in outputs.py.
-enum class Output { kNothing, kDirection, kUpdate, kParameter };
+enum class Output { kNothing, kDirection, kUpdate, kParameter, kMove };
 
 // The first scalars of every rule, as in operands.py.
 struct SharedScalars {
@@ -39,7 +39,7 @@ struct Job {
   Array result;  // Takes the output. `out` is null if that is nothing.
   Array moments[kMaxMoments];
   Array metas[kMaxMoments];
-  bool stochastic;   // Round a 16-bit output without bias.
+  uint32_t stride;   // Of the draws that round a 16-bit output without bias. 0 rounds to nearest.
   uint32_t seed;     // The leaf's own, for that rounding.
   Array correction;  // `in` is null unless the parameter is stepped as 24 bits.
   bool large;        // Its direction would not stay in a core's own cache.

@@ -31,6 +31,18 @@ void ToUpdates(const SharedScalars& shared, const float* param, float* values, i
   }
 }
 
+// Turns a tile's new 16-bit parameters into their distances from the old ones.
+void ToMoves(const Job& job, const Tile& tile, float* values, float* scratch) {
+  const int count = tile.size();
+  const float* old = Read(job.param, tile.start, count, scratch);
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 now = Load<F32>(values + i), was = Load<F32>(old + i);
+    Store(values + i, now == was ? F32{} : now - was);  // An infinite weight does not move.
+  }
+  if (job.result.type == Type::kFloat32)
+    __builtin_memcpy(Target(job.result, tile.start, nullptr), values, 4 * count);
+}
+
 // Reads a tile's gradients and parameters into `s`, calls `step`, and writes the output.
 template <class Step>
 QUANTOPT_INLINE void StepTile(const Job& job, const Tile& tile, Streams& s, Scratch* scratch,
@@ -49,25 +61,28 @@ QUANTOPT_INLINE void StepTile(const Job& job, const Tile& tile, Streams& s, Scra
     for (int i = 0; i < count; ++i) grad[i] = shared.grad_scale * s.grad[i];
     s.grad = grad;
   }
-  const bool master = job.correction.in, bfloat16 = job.result.type == Type::kBfloat16;
+  const Type rounded = InPlace(job) ? job.param.type : job.result.type;
+  const bool master = job.correction.in, bfloat16 = rounded == Type::kBfloat16;
+  const bool moves = job.output == Output::kMove;
   if (master) {
     const auto join = bfloat16 ? JoinWeights<Type::kBfloat16> : JoinWeights<Type::kFloat16>;
     join(param, job.correction.in + tile.start, count);
   }
-  s.out = job.result.out ? Target(job.result, tile.start, out) : out;
+  s.out = job.result.out && !moves ? Target(job.result, tile.start, out) : out;
   step();
   if (job.output == Output::kNothing) return;
   if (job.output == Output::kUpdate)
     ToUpdates(shared, shared.shrink != 0 ? s.param : nullptr, s.out, count);
-  const uint32_t phase = job.count * (InPlace(job) ? kParameterSalt : kUpdateSalt);
+  const uint32_t phase = job.count * job.stride;
   if (master) {
     const auto split = bfloat16 ? SplitWeights<Type::kBfloat16> : SplitWeights<Type::kFloat16>;
     split(s.out, job.correction.out + tile.start, tile.start + job.seed, count, phase);
-  } else if (job.stochastic && bfloat16) {
+  } else if (job.stride && bfloat16) {
     RoundStochastically<Type::kBfloat16>(s.out, tile.start + job.seed, count, phase);
-  } else if (job.stochastic && job.result.type == Type::kFloat16) {
+  } else if (job.stride && rounded == Type::kFloat16) {
     RoundStochastically<Type::kFloat16>(s.out, tile.start + job.seed, count, phase);
   }
+  if (moves) ToMoves(job, tile, s.out, scratch[2].values);
   Commit(job.result, tile.start, count, s.out);
 }
 

@@ -14,7 +14,10 @@ struct Streams {
   float *out, *next[kMaxMoments];
 };
 
-inline bool InPlace(const Job& job) { return job.output == Output::kParameter; }
+// Whether the loops compute new parameters, and not a direction.
+inline bool InPlace(const Job& job) {
+  return job.output == Output::kParameter || job.output == Output::kMove;
+}
 
 // Steps one vector: the rule, and in place the parameters too.
 template <class R, bool kInPlace>

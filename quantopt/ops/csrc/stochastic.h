@@ -8,13 +8,11 @@
 namespace quantopt {
 namespace {
 
-constexpr uint32_t kParameterSalt = 0xBB67AE85, kUpdateSalt = 0x3C6EF373;
-
 template <Type kType>
 constexpr int kDropped = kType == Type::kFloat16 ? 13 : 16;
 
 // Draws of `bits` bits. `start` is the first value's place in its leaf plus its seed, and `phase`
-// is the step count times a salt.
+// is the step count times a stride.
 QUANTOPT_INLINE U32 Noise(int bits, int64_t start, uint32_t phase) {
   U32 mixed = (U32(LaneNumbers()) + uint32_t(start)) * kWeyl;
   return ((mixed ^ mixed >> 15) * kGolden + phase) >> (32 - bits);
