@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from quantopt._engine import checks, notes
 from quantopt._engine.totals import sum_of_squares
-from quantopt._engine.trees import Flat, as_float_array
+from quantopt._trees import Flat, as_float_array
 from quantopt.ops.ordering import in_a_branch
 
 HISTORY = 100

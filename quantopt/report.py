@@ -12,7 +12,7 @@ import optax
 from jax.tree_util import KeyPath
 
 from quantopt._engine.moments import map_our_states, our_states
-from quantopt._engine.trees import Flat, leaf_name, short_name
+from quantopt._trees import Flat, leaf_name, short_name
 from quantopt.ops import backends, rules
 from quantopt.ops.backends import cpu
 from quantopt.ops.backends.base import ISA_VARIABLE, Target

@@ -10,7 +10,7 @@ import optax
 from jax.tree_util import KeyPath
 
 from quantopt._engine import misuse, recording
-from quantopt._engine.trees import Flat, leaf_name, leaf_seed
+from quantopt._trees import Flat, leaf_name, leaf_seed
 from quantopt.ops import stochastic
 
 

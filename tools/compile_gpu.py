@@ -29,8 +29,7 @@ from recipes import RECIPES, TRAINERS, nbytes
 from targets import CARDS, Card, aimed_at, compile_donated, peak_of, place, require_compiler
 
 import quantopt
-from quantopt._engine import paging
-from quantopt.ops import rules
+from quantopt.ops import paging, rules
 from quantopt.ops.backends import xla
 from quantopt.ops.backends.base import Backend
 from quantopt.ops.codec.layout import Layout

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.tree_util import KeyPath
 
-from quantopt._engine.paging import Pager
 from quantopt._engine.storage import LeafStorage
-from quantopt._engine.trees import leaf_seed
+from quantopt._trees import leaf_seed
 from quantopt.ops import call, stochastic
 from quantopt.ops.backends.base import BackendName
 from quantopt.ops.operands import Operands, Results
 from quantopt.ops.outputs import Direction, Master, Nothing, Output, Parameter, Update
+from quantopt.ops.paging import Pager
 from quantopt.ops.rules import Rule
 from quantopt.ops.step import StepSpec, write_output
 

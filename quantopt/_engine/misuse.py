@@ -9,7 +9,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.tree_util import KeyPath
 
 from quantopt._engine.notes import Notes
-from quantopt._engine.trees import Flat, leaf_name
+from quantopt._trees import Flat, leaf_name
 
 ROUNDED: Notes[str] = Notes()
 """The updates that have been fitted to 16-bit weights, and the name of what did that."""

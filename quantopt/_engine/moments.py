@@ -12,10 +12,10 @@ import optax
 from jax.tree_util import KeyPath
 
 from quantopt._engine.optimizer import OWNERS, FusedOptimizer
-from quantopt._engine.paging import to_device
-from quantopt._engine.trees import Flat, leaf_name
+from quantopt._trees import Flat, leaf_name
 from quantopt.ops import rules
 from quantopt.ops.codec.layout import Layout, Shape
+from quantopt.ops.paging import to_device
 from quantopt.ops.quantized import decode_array
 from quantopt.state import PositiveField, SignedField, check_format
 

@@ -13,19 +13,19 @@ import optax
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
-from quantopt._engine import misuse, paging, placement, recording, skipping
+from quantopt._engine import misuse, placement, recording, skipping
 from quantopt._engine.leaf import LeafStep
 from quantopt._engine.notes import Notes
-from quantopt._engine.paging import Space
 from quantopt._engine.scalars import Scaling, StepScalars
 from quantopt._engine.storage import CONVERT, LeafStorage, Storage, encode_moments
-from quantopt._engine.trees import Flat, as_float_array, leaf_name, mask_leaves
-from quantopt.ops import backends
+from quantopt._trees import Flat, as_float_array, leaf_name, mask_leaves
+from quantopt.ops import backends, paging
 from quantopt.ops.backends.base import BackendName
 from quantopt.ops.codec.grids import GRID_OF_ZEROS
 from quantopt.ops.codec.layout import Layout
 from quantopt.ops.operands import Operands
 from quantopt.ops.ordering import after
+from quantopt.ops.paging import Space
 from quantopt.ops.rules import Rule
 from quantopt.state import FORMAT_VERSION, check_format, read_count
 

@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import KeyPath
 
-from quantopt._engine.trees import Flat, leaf_name
+from quantopt._trees import Flat, leaf_name
 from quantopt.ops import sharding
 from quantopt.ops.codec.layout import Shape
 

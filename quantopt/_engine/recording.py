@@ -17,9 +17,9 @@ from jax.extend.core import Primitive, get_opaque_trace_state
 
 from quantopt._engine.leaf import LeafStep
 from quantopt._engine.notes import Notes
-from quantopt._engine.paging import Pager
 from quantopt._engine.skipping import Skip
 from quantopt.ops.operands import Operands, Results
+from quantopt.ops.paging import Pager
 
 
 @dataclasses.dataclass(eq=False)

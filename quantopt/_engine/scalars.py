@@ -13,7 +13,7 @@ from quantopt._engine import checks, notes
 from quantopt._engine.leaf import Decay
 from quantopt._engine.skipping import Skip
 from quantopt._engine.totals import sum_of_squares
-from quantopt._engine.trees import Mask
+from quantopt._trees import Mask
 from quantopt.ops.operands import SharedScalars
 
 

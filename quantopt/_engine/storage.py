@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from quantopt._engine import checks
 from quantopt._engine.placement import NamedShardings, Shardings
-from quantopt._engine.trees import leaf_name
+from quantopt._trees import leaf_name
 from quantopt.ops.codec.kinds import MomentKind
 from quantopt.ops.codec.layout import Layout, Shape
 from quantopt.ops.quantized import NAMED_CODECS, Blockwise, encode_array

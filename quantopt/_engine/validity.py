@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import optax
 
 from quantopt._engine.moments import StoredMoments, our_states, shapes_by_path
-from quantopt._engine.paging import to_device
-from quantopt._engine.trees import leaf_name
+from quantopt._trees import leaf_name
 from quantopt.ops.codec import grids, packing
 from quantopt.ops.codec.kinds import MomentKind
 from quantopt.ops.codec.layout import Layout
+from quantopt.ops.paging import to_device
 from quantopt.ops.sharding import on_whole_blocks
 from quantopt.state import read_count
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.tree_util import KeyPath
 
-from quantopt._engine.trees import Flat, leaf_name
+from quantopt._trees import Flat, leaf_name
 
 Rearrange = Callable[[KeyPath, np.ndarray], Any]
 

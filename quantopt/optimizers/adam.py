@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 from quantopt._engine import checks
 from quantopt._engine.placement import Shardings
 from quantopt._engine.storage import Codec, Storage
-from quantopt._engine.trees import Mask
+from quantopt._trees import Mask
 from quantopt.ops.backends.base import BackendName
 from quantopt.optimizers.adam_scalars import AdamOptions
 from quantopt.optimizers.naming import eight_bit, optimizer

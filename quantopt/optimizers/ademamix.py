@@ -11,7 +11,7 @@ from quantopt._engine import checks
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.placement import Shardings
 from quantopt._engine.storage import Codec, Storage
-from quantopt._engine.trees import Mask
+from quantopt._trees import Mask
 from quantopt.ops import rules
 from quantopt.ops.backends.base import BackendName
 from quantopt.optimizers.naming import eight_bit, optimizer

@@ -14,7 +14,7 @@ from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
 from quantopt._engine import checks, notes
-from quantopt._engine.trees import leaf_name
+from quantopt._trees import leaf_name
 
 
 @dataclasses.dataclass(frozen=True)

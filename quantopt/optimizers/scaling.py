@@ -13,7 +13,7 @@ import optax
 
 from quantopt._engine import checks
 from quantopt._engine.optimizer import FusedOptimizer, Scaling
-from quantopt._engine.trees import Mask
+from quantopt._trees import Mask
 from quantopt.ops.operands import SharedScalars
 from quantopt.training.chain import chain
 

@@ -11,7 +11,7 @@ from quantopt._engine import checks
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.scalars import Scaling
 from quantopt._engine.storage import FLOAT, Storage
-from quantopt._engine.trees import Flat
+from quantopt._trees import Flat
 from quantopt.ops import rules
 from quantopt.ops.backends.base import BackendName
 from quantopt.training.chain import chain

@@ -16,7 +16,7 @@ from quantopt._engine import checks, notes
 from quantopt._engine.placement import Shardings
 from quantopt._engine.storage import Codec, Storage
 from quantopt._engine.totals import sum_of_squares
-from quantopt._engine.trees import Mask, as_float_array, mask_leaves
+from quantopt._trees import Mask, as_float_array, mask_leaves
 from quantopt.ops.backends.base import BackendName
 from quantopt.optimizers.adam_scalars import AdamOptions
 from quantopt.optimizers.naming import eight_bit, optimizer

@@ -17,7 +17,7 @@ from quantopt._engine import checks, notes, placement, recording, totals
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.skipping import Skip
 from quantopt._engine.storage import CONVERT, FLOAT, Codec, Storage
-from quantopt._engine.trees import Flat, as_float_array
+from quantopt._trees import Flat, as_float_array
 from quantopt.ops import rules
 from quantopt.training.finite import unless_skipped
 

@@ -15,7 +15,7 @@ from jax.extend import core
 from quantopt._engine import totals
 from quantopt._engine.recording import Call
 from quantopt._engine.totals import Totals
-from quantopt._engine.trees import Flat, as_float_array, short_name
+from quantopt._trees import Flat, as_float_array, short_name
 from quantopt.report import format_table
 from quantopt.training import jaxprs
 from quantopt.training.backward_scans import Gradients

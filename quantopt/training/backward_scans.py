@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from quantopt._engine.paging import Pager
 from quantopt._engine.totals import Totals
 from quantopt.ops.operands import Operands, Results
+from quantopt.ops.paging import Pager
 from quantopt.training import jaxprs
 from quantopt.training.traced import Final
 

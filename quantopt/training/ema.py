@@ -13,7 +13,7 @@ from quantopt._engine import checks
 from quantopt._engine.moments import decoded, shapes_by_path
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.storage import Codec, Storage
-from quantopt._engine.trees import Flat
+from quantopt._trees import Flat
 from quantopt.ops import rules
 from quantopt.optimizers.scaling import value_at
 from quantopt.optimizers.stages import match_params

@@ -15,7 +15,7 @@ from quantopt._engine import checks
 from quantopt._engine.leaf import KERNEL_DTYPES
 from quantopt._engine.moments import map_our_states
 from quantopt._engine.recording import Call
-from quantopt._engine.trees import Flat, short_name
+from quantopt._trees import Flat, short_name
 from quantopt.ops import backends
 from quantopt.ops.backends import xla
 from quantopt.ops.backends.base import Target

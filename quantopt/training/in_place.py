@@ -8,7 +8,7 @@ import jax
 import optax
 
 from quantopt._engine import checks, recording
-from quantopt._engine.trees import Flat
+from quantopt._trees import Flat
 from quantopt.training import handover
 from quantopt.training.traced import TracedUpdate
 

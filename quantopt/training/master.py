@@ -11,7 +11,7 @@ import optax
 from jax.tree_util import KeyPath
 
 from quantopt._engine import misuse, placement, recording
-from quantopt._engine.trees import Flat, leaf_name, leaf_seed
+from quantopt._trees import Flat, leaf_name, leaf_seed
 from quantopt.ops import master
 from quantopt.optimizers.stages import match_params
 from quantopt.rounding import is_half

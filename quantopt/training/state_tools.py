@@ -12,7 +12,7 @@ import optax
 from jax.sharding import NamedSharding
 from jax.tree_util import KeyPath, keystr
 
-from quantopt._engine import checks, paging, placement, validity
+from quantopt._engine import checks, placement, validity
 from quantopt._engine.moments import (
     StoredMoments,
     abstract_init,
@@ -25,8 +25,8 @@ from quantopt._engine.moments import (
 )
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.storage import CONVERT, ArraySpec, encode_moments
-from quantopt._engine.trees import Flat, leaf_name
-from quantopt.ops import sharding
+from quantopt._trees import Flat, leaf_name
+from quantopt.ops import paging, sharding
 from quantopt.ops.codec.layout import Layout
 from quantopt.ops.ordering import in_a_branch
 from quantopt.state import check_format, read_count

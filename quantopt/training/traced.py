@@ -12,10 +12,10 @@ import optax
 from jax.extend import core
 
 from quantopt._engine import recording
-from quantopt._engine.paging import Pager
 from quantopt._engine.recording import Call, Recording
-from quantopt._engine.trees import Flat
+from quantopt._trees import Flat
 from quantopt.ops.operands import Operands, Results
+from quantopt.ops.paging import Pager
 from quantopt.training.jaxprs import Evaluation, needed_variables
 
 

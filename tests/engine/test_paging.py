@@ -8,7 +8,7 @@ import pytest
 from cases import assert_identical, each_path, noise_like, normal, scan, step
 
 import quantopt
-from quantopt._engine import paging
+from quantopt.ops import paging
 
 PARAMS = [normal((21, 203), 1), normal((7,), 2), normal((21, 203), 3), normal((21, 203), 4)]
 GRADS = noise_like(PARAMS)
