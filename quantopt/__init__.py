@@ -1,6 +1,7 @@
 """Optax optimizers whose state takes a quarter of the memory."""
 
 from quantopt import schedules
+from quantopt._inspect.explain import explain
 from quantopt.clipping import clip_by_global_norm, clip_by_percentile
 from quantopt.migrate.config import from_config
 from quantopt.migrate.convert import convert_state
@@ -28,7 +29,6 @@ from quantopt.training.accumulation import accumulate
 from quantopt.training.backward import step_in_backward
 from quantopt.training.chain import chain
 from quantopt.training.ema import ema_weights, get_ema_weights
-from quantopt.training.explain import explain
 from quantopt.training.finite import apply_if_finite
 from quantopt.training.in_place import apply_gradients, in_place
 from quantopt.training.master import master_weights

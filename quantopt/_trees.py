@@ -101,7 +101,7 @@ def as_float_array(path: KeyPath, leaf: Any, role: str) -> jax.Array:
             f"The {role} at {leaf_name(path)} has type {found}, but quantopt steps real "
             f"floating-point arrays only. {fix}"
         )
-    return jnp.asarray(leaf)
+    return leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
 
 
 def mask_leaves(mask: Any, params: Any) -> list[bool]:

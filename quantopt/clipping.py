@@ -13,8 +13,9 @@ import optax
 from jax import lax
 from jax.typing import ArrayLike
 
-from quantopt._engine import checks, notes
-from quantopt._engine.totals import sum_of_squares
+from quantopt._engine import checks, links
+from quantopt._engine.scalars import clip_factor
+from quantopt._fusion.gradients import scale, sum_of_squares
 from quantopt._trees import Flat, as_float_array
 from quantopt.ops.ordering import in_a_branch
 
@@ -38,17 +39,11 @@ def _gradients(flat: Flat) -> list[jax.Array | None]:
     return [None if g is None else as_float_array(path, g, "gradient") for path, g in pairs]
 
 
-def _squared_norm(grad: jax.Array, scale: ArrayLike) -> jax.Array:
-    source, factor = notes.as_scaled(grad)
-    return sum_of_squares(source, scale if factor is None else scale * factor)
-
-
 def clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformationExtraArgs:
     """``optax.clip_by_global_norm``, without writing the clipped gradients to memory.
 
     A quantopt optimizer that comes next reads the original gradients, and multiplies them as it
-    goes. Any other transformation gets the clipped gradients. The norm is summed in float32. With a
-    ``loss_scale`` argument, it is the norm of the unscaled gradients.
+    goes. Any other transformation gets the clipped gradients. The norm is summed in float32.
 
     Args:
         max_norm: The largest norm that all the gradients together may have.
@@ -66,15 +61,12 @@ def clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformationExtr
         updates: optax.Updates, state: optax.EmptyState, params: Any = None, **extra: Any
     ) -> tuple[optax.Updates, optax.EmptyState]:
         flat = Flat.of(updates)
-        grads, scale = _gradients(flat), 1.0 / checks.loss_scale(extra.get("loss_scale"))
-        square = sum((_squared_norm(g, scale) for g in grads if g is not None), jnp.float32(0))
-        limit = jnp.asarray(max_norm, jnp.float32)
-        within = jnp.sqrt(square) < limit
-        # The inner `where` keeps the derivative finite when every gradient is zero.
-        factor = jnp.where(within, 1.0, limit / jnp.sqrt(jnp.where(within, 1.0, square)))
-        return flat.rebuild([None if g is None else notes.scale(g, factor) for g in grads]), state
+        grads = _gradients(flat)
+        square = sum((sum_of_squares(g) for g in grads if g is not None), jnp.float32(0))
+        factor = clip_factor(square, jnp.asarray(max_norm, jnp.float32))
+        return flat.rebuild([None if g is None else scale(g, factor) for g in grads]), state
 
-    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+    return links.link("clip_by_global_norm", optax.init_empty_state, update)
 
 
 def clip_by_percentile(percentile: ArrayLike) -> optax.GradientTransformationExtraArgs:
@@ -82,8 +74,7 @@ def clip_by_percentile(percentile: ArrayLike) -> optax.GradientTransformationExt
 
     The history holds norms before clipping, this step's included, and starts filled with the
     first. So 5 rescales about 94% of steps, and 95 only outliers. Nothing is clipped while that
-    percentile is zero, and a norm that is not finite is neither recorded nor clipped. With a
-    ``loss_scale`` argument, the norms are those of the unscaled gradients.
+    percentile is zero, and a norm that is not finite is neither recorded nor clipped.
 
     Args:
         percentile: A whole number from 0 to 100: an index into the sorted history. 100 never clips.
@@ -112,9 +103,8 @@ def clip_by_percentile(percentile: ArrayLike) -> optax.GradientTransformationExt
                 f"{len(state.history)}. Call init with the parameters that they belong to."
             )
         grads = _gradients(flat)
-        scale = 1.0 / checks.loss_scale(extra.get("loss_scale"))
         squares = jnp.array(
-            [jnp.inf if g is None else _squared_norm(g, scale) for g in grads], jnp.float32
+            [jnp.inf if g is None else sum_of_squares(g) for g in grads], jnp.float32
         )
         finite = jnp.isfinite(squares)
         steps = optax.safe_increment(state.steps)
@@ -122,18 +112,18 @@ def clip_by_percentile(percentile: ArrayLike) -> optax.GradientTransformationExt
         history = jnp.where(finite[:, None] & slots[None], squares[:, None], state.history)
         index = jnp.minimum(jnp.asarray(percentile).astype(jnp.int32), HISTORY - 1)
         limits = jnp.sort(history)[:, index]
-        clips = finite & (limits > 0) & (squares > limits)
-        factors = jnp.sqrt(jnp.where(clips, limits, 1.0) / jnp.where(clips, squares, 1.0))
+        clips = finite & (limits > 0)
+        factors = clip_factor(
+            jnp.where(clips, squares, 1.0), jnp.sqrt(jnp.where(clips, limits, 1.0))
+        )
         indices = list(np.arange(len(grads), dtype=np.int32))
         if isinstance(steps, jax.core.Tracer):
             # With constant indices, XLA would compile a kernel for each leaf to pick its factor.
             indices = in_a_branch(functools.partial(list, indices), steps)
         clipped = [
-            None
-            if g is None
-            else notes.scale(g, lax.dynamic_index_in_dim(factors, i, keepdims=False))
+            None if g is None else scale(g, lax.dynamic_index_in_dim(factors, i, keepdims=False))
             for g, i in zip(grads, indices, strict=True)
         ]
         return flat.rebuild(clipped), PercentileState(steps, history)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return links.link("clip_by_percentile", init, update)

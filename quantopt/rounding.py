@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import KeyPath
 
-from quantopt._engine import misuse, recording
-from quantopt._trees import Flat, leaf_name, leaf_seed
+from quantopt._engine import links
+from quantopt._fusion.rounding import Rounding, round_update
+from quantopt._trees import leaf_name
 from quantopt.ops import stochastic
 
 
@@ -38,38 +39,15 @@ def _init(params: optax.Params) -> RoundingState:
 def _update(
     updates: optax.Updates, state: RoundingState, params: optax.Params | None = None, **extra: Any
 ) -> tuple[optax.Updates, RoundingState]:
-    if params is None:
-        raise ValueError(
-            "round_stochastically needs the parameters, but params is None. Call "
-            "update(grads, state, params)."
-        )
+    flat, weights = links.match_params("round_stochastically", updates, params)
 
     def rounded(path: KeyPath, update: Any, param: Any) -> Any:
         if update is None or not is_half("round_stochastically", path, param):
             return update
-        misuse.check_rounded_once(path, update, "round_stochastically")
-        old = param.astype(jnp.float32)
-        exact = old + update.astype(jnp.float32)
-        new = stochastic.round_to(
-            exact, param.dtype, state.steps.astype(jnp.uint32), seed=leaf_seed(path)
-        )
-        result = jnp.where(jnp.isfinite(old), (new - old).astype(update.dtype), update)
-        if (origin := recording.origin_of(update)) and origin.call.param is param:
-            recording.pass_on(result, origin._replace(rounded=True))
-        misuse.ROUNDED.add(result, "round_stochastically")
-        return result
+        return round_update(path, Rounding.ROUND_STOCHASTICALLY, update, param, state.steps).update
 
-    flat = Flat.of(updates)
-    fix = "Pass updates with the structure of the parameters."
-    leaves = flat.match(params, "the updates", "params", fix).leaves
-    return flat.rebuild(list(map(rounded, flat.paths, flat.leaves, leaves))), RoundingState(
-        optax.safe_increment(state.steps)
-    )
-
-
-def is_rounding(tx: optax.GradientTransformation) -> bool:
-    """Whether ``tx`` is what :func:`round_stochastically` returns."""
-    return tx.update is _update
+    new = RoundingState(optax.safe_increment(state.steps))
+    return flat.rebuild(list(map(rounded, flat.paths, flat.leaves, weights))), new
 
 
 def round_stochastically() -> optax.GradientTransformationExtraArgs:
@@ -77,14 +55,15 @@ def round_stochastically() -> optax.GradientTransformationExtraArgs:
 
     Rounding to nearest loses every step below half a parameter's spacing. This changes each update
     so that ``optax.apply_updates`` lands on one of the two nearest values, with the right mean.
-    Under :func:`in_place`, a quantopt optimizer that comes just before does it in its kernel.
-    It needs no key, and leaves wider parameters alone.
+    quantopt's optimizers do that by themselves, so it is for chains that have none, such as
+    ``optax.adamw`` or ``scale_by_adam`` and a schedule. It needs no key, and leaves wider
+    parameters alone.
 
     Examples:
-        >>> tx = optax.chain(quantopt.lion8bit(1e-3), quantopt.round_stochastically())
+        >>> tx = optax.chain(optax.lion(1e-3), quantopt.round_stochastically())
         >>> params = jnp.ones(8192, jnp.bfloat16)
         >>> params, _ = quantopt.apply_gradients(tx, params, tx.init(params), params)
         >>> round(float(params.mean(dtype=jnp.float32)), 3)
         0.999
     """
-    return optax.GradientTransformationExtraArgs(_init, _update)
+    return links.named("round_stochastically", _init, _update)

@@ -54,9 +54,13 @@ def _injected(**options: Any) -> optax.GradientTransformation:
     return build(optax.linear_schedule(1e-2, 0, 10), **options)
 
 
+def _master(**options: Any) -> optax.GradientTransformation:
+    return quantopt.in_place(optax.chain(_adamw(**options), quantopt.master_weights()))
+
+
 def _everything(**options: Any) -> optax.GradientTransformation:
     links = quantopt.clip_by_global_norm(1.0), _partition(**options)
-    return quantopt.apply_if_finite(optax.chain(*links, quantopt.round_stochastically()), 3)
+    return quantopt.apply_if_finite(optax.chain(*links), 3)
 
 
 RECIPES: dict[str, Callable[..., optax.GradientTransformation]] = {
@@ -65,7 +69,7 @@ RECIPES: dict[str, Callable[..., optax.GradientTransformation]] = {
     "masked": lambda **options: optax.masked(_adamw(**options), _by_key(a=True, b=True, c=False)),
     "inject_hyperparams": _injected,
     "freeze": _frozen,
-    "rounding": lambda **options: optax.chain(_adamw(**options), quantopt.round_stochastically()),
+    "master_weights": _master,
     "clipping": lambda **options: optax.chain(quantopt.clip_by_global_norm(1.0), _adamw(**options)),
     "apply_if_finite": lambda **options: quantopt.apply_if_finite(_adamw(**options), 3),
     "everything": _everything,
@@ -79,7 +83,7 @@ def train_state_step(tx: optax.GradientTransformation, params: Any, abstract: bo
     """Steps through Flax's ``TrainState``."""
 
     def create(params: Any) -> TrainState:
-        state = TrainState.create(apply_fn=None, params=params, tx=quantopt.in_place(tx))
+        state = TrainState.create(apply_fn=None, params=params, tx=tx)
         return state.replace(step=jnp.int32(0))
 
     step = jax.jit(lambda state, grads: state.apply_gradients(grads=grads), donate_argnums=0)
@@ -96,7 +100,7 @@ def nnx_step(tx: optax.GradientTransformation, params: Any) -> Step:
 
     def create(params: Any) -> Any:
         model = Model(params)
-        optimizer = nnx.Optimizer(model, quantopt.in_place(tx), wrt=nnx.Param)
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
         return (model, optimizer), nnx.state(model)
 
     def step(held: Any, grads: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax.tree_util import KeyPath
 
-from quantopt._engine.optimizer import OWNERS, FusedOptimizer
+from quantopt._engine.optimizer import FusedOptimizer, owner_of
 from quantopt._trees import Flat, leaf_name
 from quantopt.ops import rules
 from quantopt.ops.codec.layout import Layout, Shape
@@ -48,7 +48,7 @@ def abstract_init(
 
     def init(params: optax.Params) -> optax.OptState:
         state = tx.init(params)
-        owners.extend(OWNERS.get(each.format) for each in our_states(state))
+        owners.extend(map(owner_of, our_states(state)))
         return state
 
     return jax.eval_shape(init, params), owners

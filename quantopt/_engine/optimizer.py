@@ -13,21 +13,22 @@ import optax
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
-from quantopt._engine import misuse, placement, recording, skipping
-from quantopt._engine.leaf import LeafStep
-from quantopt._engine.notes import Notes
-from quantopt._engine.scalars import Scaling, StepScalars
-from quantopt._engine.storage import CONVERT, LeafStorage, Storage, encode_moments
-from quantopt._trees import Flat, as_float_array, leaf_name, mask_leaves
-from quantopt.ops import backends, paging
+from quantopt._engine import inputs, links, placement
+from quantopt._engine.scalars import RateAndDecay
+from quantopt._engine.storage import LeafStorage, Storage, encode_moments
+from quantopt._fusion import facts
+from quantopt._fusion.rounding import Rounding, Stepped, usual_results
+from quantopt._fusion.step import Step, Stepper, update_dtype
+from quantopt._trees import Flat, as_float_array, mask_leaves
+from quantopt.ops import backends, call, paging
 from quantopt.ops.backends.base import BackendName
 from quantopt.ops.codec.grids import GRID_OF_ZEROS
 from quantopt.ops.codec.layout import Layout
 from quantopt.ops.operands import Operands
 from quantopt.ops.ordering import after
-from quantopt.ops.paging import Space
 from quantopt.ops.rules import Rule
-from quantopt.state import FORMAT_VERSION, check_format, read_count
+from quantopt.ops.stochastic import HALF_TYPES
+from quantopt.state import FORMAT_VERSION, read_count
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,28 +42,30 @@ class FusedOptimizer:
         backend: The user's ``backend``.
         scaling: The learning rate and weight decay. By default the update is the direction.
         optax_state: The class of the Optax state whose moments mean the same, if there is one.
-        only_moments: Nothing reads its updates, so it returns zeros, which cost nothing.
+        only_moments: It only keeps its moments, and returns ``None`` for each update.
+        rounds: Its updates land on a 16-bit parameter's neighbours, with the right mean.
     """
 
     rule: Rule
     scalars: Callable[[jax.Array], Sequence[ArrayLike]]
     storage: Storage
     backend: BackendName
-    scaling: Scaling = dataclasses.field(default_factory=Scaling)
+    scaling: RateAndDecay = dataclasses.field(default_factory=RateAndDecay)
     optax_state: type | None = None
     only_moments: bool = False
+    rounds: bool = False
 
     def __post_init__(self) -> None:
         backends.check_name(self.backend)
 
-    def transformation(self) -> optax.GradientTransformationExtraArgs:
-        """Returns this optimizer as Optax's pair of functions."""
-        return optax.GradientTransformationExtraArgs(self.init, self.update)
+    def transformation(self, name: str) -> optax.GradientTransformationExtraArgs:
+        """Returns this stage by itself, as the transformation that is called ``name``."""
+        return links.link(name, self.init, self.update)
 
     @property
     def has_rate(self) -> bool:
         """Whether it returns finished updates, and not only the rule's direction."""
-        return self.scaling != Scaling()
+        return self.scaling != RateAndDecay()
 
     @functools.cached_property
     def _shardings(self) -> placement.NamedShardings:
@@ -83,7 +86,7 @@ class FusedOptimizer:
         for path, leaf in zip(flat.paths, flat.leaves, strict=True):
             arrays: Sequence[jax.Array | None] = [None] * len(columns)
             if leaf is not None:
-                param = _check_param(path, leaf)
+                param = inputs.checked_param(path, leaf)
                 arrays = self._init_leaf(param, self.storage.for_leaf(path, param, kinds), initial)
             for column, array in zip(columns.values(), arrays, strict=True):
                 column.append(array)
@@ -92,7 +95,7 @@ class FusedOptimizer:
             for field, column in columns.items()
         }
         version = jnp.full(FORMAT_VERSION, FORMAT_VERSION, jnp.uint8)
-        OWNERS.add(version, self)
+        facts.add(version, self)
         return self.rule.state_class(count=count, format=version, **fields)
 
     def _init_leaf(
@@ -121,11 +124,17 @@ class FusedOptimizer:
     def update(
         self,
         updates: optax.Updates,
-        state: optax.OptState,
+        state: Any,
         params: optax.Params | None = None,
         **extra: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
-        """Returns the updates and the new state. Of the extra arguments it reads ``loss_scale``."""
+        """Returns the updates and the new state."""
+        return self.step(updates, state, params)
+
+    def step(
+        self, updates: optax.Updates, state: Any, params: Any, skip: Any = None
+    ) -> tuple[optax.Updates, optax.OptState]:
+        """Like :meth:`update`. If the scalar ``skip`` is true, the state stays as it was."""
         if params is None and self.scaling.decay:
             raise ValueError(
                 "Weight decay needs the parameters, but params is None. Call "
@@ -133,20 +142,13 @@ class FusedOptimizer:
             )
         flat, (names, metas) = Flat.of(updates), self._fields
         fix = "Pass gradients with the structure of the parameters."
-        flat_params = None if params is None else flat.match(params, "the gradients", "params", fix)
-        trees = self._flatten_state(state, flat)
+        weights = None if params is None else flat.match(params, "the gradients", "params", fix)
+        trees = inputs.flatten_state(state, flat, self.rule, self.storage)
         decays = [self.scaling.decay is not None] * len(flat.leaves)
         if self.scaling.decay and self.scaling.mask is not None:
             decays = mask_leaves(self.scaling.mask, params)
-        count = jnp.asarray(state.count).astype(jnp.int32)
-        if extra.get("loss_scale") is not None:
-            misuse.check_unscaled_once(
-                self, not self.has_rate, extra["loss_scale"], flat, flat_params
-            )
-        skips, pager, recorder = skipping.requests(), paging.Pager(), recording.current()
-        scalars = StepScalars(
-            self.scalars(count), self.scaling, count, extra.get("loss_scale"), skips
-        )
+        count, stepper = jnp.asarray(state.count).astype(jnp.int32), Stepper(updates, skip)
+        vector = functools.cache(functools.partial(self.scaling.vector, self.scalars(count), count))
 
         previous: Sequence[jax.Array] = ()
         for i, (path, grad) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
@@ -154,103 +156,63 @@ class FusedOptimizer:
                 for field in metas:
                     trees[field].leaves[i] = _mark_as_stepped(trees[field].leaves[i])
                 continue
-            misuse.check_not_rounded(path, grad)
-            given = None if flat_params is None else flat_params.leaves[i]
-            grad, param = _check_leaf(path, grad, given, params)
-            grad, vector = scalars.for_leaf(grad, decays[i])
-            grad = after(previous, grad)
+            if weights is None:
+                grad, param = as_float_array(path, grad, "gradient"), None
+            else:
+                grad, param = inputs.checked_pair(path, grad, weights.leaves[i])
             moments, meta = (tuple(trees[f].leaves[i] for f in fields) for fields in (names, metas))
-            x = Operands(vector, scalars.step_count, grad, param, moments, meta)
-            leaf = self._leaf_step(path, x, decays[i], skippable=bool(skips))
-            x = x._replace(metas=meta if leaf.storage.codec else ())
-            new = (
-                recorder.update(leaf, x, pager, given, skips) if recorder else leaf.update(x, pager)
+            x = Operands(
+                vector(decays[i]), state.count, after(previous, grad), param, moments, meta
             )
+            new = self._step_leaf(stepper, path, x, decays[i])
             flat.leaves[i] = new.update
             if self.only_moments and new.metas:
                 # Such values are computed only to be stored, so one leaf's at a time will do.
                 previous = paging.to_device(new.metas) if self.storage.paged else new.metas
             for field, array in zip(names + metas, new.moments + new.metas, strict=False):
-                for skip in skips:
-                    skip.kept.add(array, trees[field].leaves[i])
                 trees[field].leaves[i] = array
 
         read_count(state)
         fields = {field: tree.rebuild(tree.leaves) for field, tree in trees.items()}
-        state = state._replace(count=optax.safe_increment(count), **fields)
-        return flat.rebuild(flat.leaves), state
+        later = optax.safe_increment(count)
+        later = later if skip is None else jnp.where(skip, count, later)
+        return flat.rebuild(flat.leaves), state._replace(count=later, **fields)
 
-    def _leaf_step(self, path: KeyPath, x: Operands, decays: bool, skippable: bool) -> LeafStep:
-        """Checks that a leaf's state is stored as this optimizer would store it."""
+    def _step_leaf(self, stepper: Stepper, path: KeyPath, x: Operands, decays: bool) -> Stepped:
+        """Checks that a leaf's state is stored as this optimizer would store it, and steps it."""
         like, kinds = x.grad if x.param is None else x.param, list(self.rule.moments.values())
         storage = self.storage.for_leaf(path, like, kinds, x.moments[:1] + x.metas[:1])
         storage.check(path, x.moments, x.metas)
-        return LeafStep(
-            path=path,
+        x = x._replace(metas=x.metas if storage.codec else ())
+        rounds = self.rounds and x.param is not None and x.param.dtype in HALF_TYPES
+        wanted = frozenset({"update"}) if x.param is None else usual_results(x.grad, x.scalars)
+        step = Step(
             rule=self.rule,
-            storage=storage,
+            storage=storage.name,
+            one_block=storage.codec is not None and storage.codec.block_size is None,
             backend=self.backend,
+            target=call.expected_target(x.grad),
+            placed=self._shardings.of(path, like.ndim),
             paged=self.storage.paged,
             decay=self.scaling.decay if decays else None,
-            skippable=skippable,
-            only_moments=self.only_moments,
             has_rate=self.has_rate,
-            placed=self._shardings.of(path, like.ndim),
+            update_dtype=update_dtype(x.grad, x.param),
+            rounding=Rounding.OPTIMIZER if rounds else None,
+            wanted=frozenset() if self.only_moments else wanted | ({"exact"} if rounds else set()),
         )
-
-    def _flatten_state(self, state: Any, grads: Flat) -> dict[str, Flat]:
-        names = tuple(self.rule.moments)
-        if not isinstance(state, self.rule.state_class):
-            found = f"{type(state).__module__}.{type(state).__name__}"
-            raise TypeError(
-                f"This optimizer's state is a quantopt {self.rule.state_class.__name__}, got "
-                f"{found}. Restore a checkpoint with the result of init as its target. {CONVERT}"
-            )
-        check_format(state)
-        trees = {}
-        for name in names:
-            trees[name] = grads.match(getattr(state, name), "the gradients", "the state", CONVERT)
-            meta = getattr(state, f"{name}_meta")
-            if self.storage.has_meta and meta is not None:
-                trees[f"{name}_meta"] = grads.match(meta, "the gradients", "the state", CONVERT)
-            elif self.storage.has_meta != (meta is not None) and grads.paths:
-                sizes = [jnp.size(leaf) if leaf is not None else 0 for leaf in grads.leaves]
-                raise ValueError(
-                    f"State for {leaf_name(grads.paths[sizes.index(max(sizes))])} and the other "
-                    f"leaves was made with {'float32' if meta is None else 'a blockwise codec'}, "
-                    f"but this optimizer has codec={self.storage.codec!r}. {CONVERT}"
-                )
-        return trees
+        if self.storage.paged:
+            paging.warn_if_left_on_device(x)
+        return stepper(path, step, x, self.scaling.clipping(x.grad))
 
 
-OWNERS: Notes[FusedOptimizer] = Notes()
-"""The optimizer that made each new state, by that state's ``format``."""
+def owner_of(state: Any) -> FusedOptimizer | None:
+    """Returns the optimizer whose ``init`` has just made ``state``."""
+    return facts.get(state.format, FusedOptimizer)
 
 
 def _mark_as_stepped(meta: Any) -> Any:
     """Gives a leaf without a gradient the grid of zeros, so that it cannot pass for a lost one."""
-    if getattr(meta, "dtype", None) != jnp.uint32 or jax.typeof(meta).memory_space != Space.Device:
+    is_words = getattr(meta, "dtype", None) == jnp.uint32
+    if not is_words or jax.typeof(meta).memory_space != paging.Space.Device:
         return meta
     return jnp.where(meta == 0, GRID_OF_ZEROS, meta)
-
-
-def _check_param(path: KeyPath, leaf: Any) -> Any:
-    """Checks a parameter for ``init``, which needs only its shape and dtype."""
-    if isinstance(leaf, jax.ShapeDtypeStruct) and jnp.issubdtype(leaf.dtype, jnp.floating):
-        return leaf
-    return as_float_array(path, leaf, "parameter")
-
-
-def _check_leaf(
-    path: KeyPath, grad: Any, param: Any, params: Any
-) -> tuple[jax.Array, jax.Array | None]:
-    grad = as_float_array(path, grad, "gradient")
-    if params is None:
-        return grad, None
-    param = as_float_array(path, param, "parameter")
-    if param.shape != grad.shape:
-        raise ValueError(
-            f"{leaf_name(path)} has shape {param.shape}, but its gradient has shape {grad.shape}. "
-            "Pass the gradients of these parameters."
-        )
-    return grad, param

@@ -1,4 +1,4 @@
-"""The vector of scalars that each leaf's kernel reads in one step."""
+"""The numbers that each leaf's kernel reads in one step."""
 
 from __future__ import annotations
 
@@ -9,23 +9,22 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from quantopt._engine import checks, notes
-from quantopt._engine.leaf import Decay
-from quantopt._engine.skipping import Skip
-from quantopt._engine.totals import sum_of_squares
+from quantopt._fusion import gradients
+from quantopt._fusion.primitive import bind
+from quantopt._fusion.step import Decay
 from quantopt._trees import Mask
 from quantopt.ops.operands import SharedScalars
 
 
-class Scaling(NamedTuple):
-    """How the gradient is scaled before the rule, and the rule's direction after it.
+class RateAndDecay(NamedTuple):
+    """What makes an optimizer of a rule. By default the update is the rule's direction.
 
     Attributes:
         scalars: Takes the number of steps made so far and whether a leaf decays.
         decay: The kind of weight decay, or ``None`` if no leaf decays.
         mask: The user's mask of the leaves that decay.
         max_norm: Each leaf's gradient is clipped to this norm, if it is positive.
-        loss_scale: For a step that is given none.
+        loss_scale: A constant that the gradients have been multiplied by.
     """
 
     scalars: Callable[[jax.Array, bool], SharedScalars] = lambda count, decays: SharedScalars()
@@ -34,66 +33,29 @@ class Scaling(NamedTuple):
     max_norm: ArrayLike | None = None
     loss_scale: ArrayLike | None = None
 
+    def vector(self, own: Sequence[ArrayLike], count: jax.Array, decays: bool) -> jax.Array:
+        """Returns the shared scalars and then the rule's ``own``, as one float32 vector."""
+        shared = self.scalars(count, decays)
+        if self.loss_scale is not None:
+            scale = bind(gradients.OwnLossScale(), jnp.asarray(self.loss_scale, jnp.float32))
+            shared = shared._replace(grad_scale=1 / scale)
+        # Not jnp.stack, which fails when vmap maps over an explicit mesh axis.
+        return jnp.concatenate([jnp.asarray(x, jnp.float32)[None] for x in (*shared, *own)])
 
-class StepScalars:
-    """Makes one vector for all the leaves that are scaled alike.
+    def clipping(self, grad: jax.Array) -> jax.Array | None:
+        """Returns what brings a leaf's norm down to ``max_norm``, if it is to be clipped.
 
-    Args:
-        own: The rule's scalars.
-        scaling: Gives the shared ones.
-        count: The number of steps made so far.
-        loss_scale: What ``update`` was given.
-        skips: The requests to skip this step.
-    """
-
-    def __init__(
-        self,
-        own: Sequence[ArrayLike],
-        scaling: Scaling,
-        count: jax.Array,
-        loss_scale: ArrayLike | None,
-        skips: list[Skip],
-    ) -> None:
-        self.step_count = count.astype(jnp.uint32)
-        self._own, self._scaling, self._count = own, scaling, count
-        self._unscale = 1 / checks.loss_scale(
-            scaling.loss_scale if loss_scale is None else loss_scale
-        )
-        self._skip = jnp.array([skip.when for skip in skips]).any() if skips else False
-        self._plain: dict[bool, jax.Array] = {}
-        # Each entry also holds its factor, so that no other array can take that identity.
-        self._scaled: dict[tuple[bool, int], tuple[jax.Array, jax.Array]] = {}
-
-    def for_leaf(self, grad: jax.Array, decays: bool) -> tuple[jax.Array, jax.Array]:
-        """Returns the array to read as the gradient, and scalars that include any clipping."""
-        source, factor = notes.as_scaled(grad)
-        if self._scaling.max_norm is not None:
-            scale = self._unscale if factor is None else self._unscale * factor
-            clipping = _norm_factor(source, scale, self._scaling.max_norm)
-            factor = clipping if factor is None else factor * clipping
-        plain = self._vector(decays)
-        if factor is None:
-            return source, plain
-        key = decays, id(factor)
-        if key not in self._scaled:
-            self._scaled[key] = factor, jnp.concatenate([plain[:1] * factor, plain[1:]])
-        return source, self._scaled[key][1]
-
-    def _vector(self, decays: bool) -> jax.Array:
-        if decays not in self._plain:
-            shared = self._scaling.scalars(self._count, decays)
-            numbers = *shared._replace(grad_scale=self._unscale, skip=self._skip), *self._own
-            # Not jnp.stack, which fails when vmap maps over an explicit mesh axis.
-            parts = [jnp.asarray(number, jnp.float32)[None] for number in numbers]
-            self._plain[decays] = jnp.concatenate(parts)
-        return self._plain[decays]
+        A norm that is not finite gives 1, so that one bad value does not spread over its leaf.
+        """
+        if self.max_norm is None:
+            return None
+        norm = jnp.sqrt(gradients.sum_of_squares(grad)) + 1e-6  # As in PyTorch.
+        limit = jnp.asarray(self.max_norm, jnp.float32)
+        return jnp.where((limit > 0) & jnp.isfinite(norm), clip_factor(norm * norm, limit), 1.0)
 
 
-def _norm_factor(grad: jax.Array, scale: ArrayLike, max_norm: ArrayLike) -> jax.Array:
-    """Returns what brings the norm of ``grad * scale`` down to ``max_norm``, if that is positive.
-
-    A norm that is not finite gives 1, so that one bad value does not spread over its leaf.
-    """
-    norm = jnp.sqrt(sum_of_squares(grad, scale))
-    limit = jnp.asarray(max_norm, jnp.float32)
-    return jnp.where((limit > 0) & jnp.isfinite(norm), jnp.minimum(limit / (norm + 1e-6), 1), 1.0)
+def clip_factor(square: jax.Array, limit: ArrayLike) -> jax.Array:
+    """Returns what brings a norm, of which this is the ``square``, down to ``limit`` at most."""
+    within = jnp.sqrt(square) <= limit
+    # The inner `where` keeps the derivative finite when the norm is zero.
+    return jnp.where(within, 1.0, limit / jnp.sqrt(jnp.where(within, 1.0, square)))

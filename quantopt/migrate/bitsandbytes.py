@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import optax
+
 from quantopt._engine.storage import FLOAT
 from quantopt.clipping import clip_by_percentile
 from quantopt.migrate.bitsandbytes_rules import PAGED, UNPAGED
@@ -16,7 +18,6 @@ from quantopt.migrate.options import (
 )
 from quantopt.ops.quantized import Blockwise
 from quantopt.optimizers.naming import Builder
-from quantopt.training.chain import chain
 
 
 def _build(
@@ -56,7 +57,9 @@ def _build(
     paged = options.get("paged")
     asked = {name: name.startswith("Paged") or None, f"is_paged={is_paged}": is_paged}
     tx = rule(**options | {"paged": agree(asked | {f"paged={paged}": paged}) or False})
-    return tx if percentile_clipping == 100 else chain(clip_by_percentile(percentile_clipping), tx)
+    if percentile_clipping == 100:
+        return tx
+    return optax.chain(clip_by_percentile(percentile_clipping), tx)
 
 
 def _builders() -> dict[str, Builder]:

@@ -12,13 +12,14 @@ import jax.numpy as jnp
 
 from quantopt._engine import checks
 from quantopt._engine.optimizer import FusedOptimizer
-from quantopt._engine.scalars import Scaling
-from quantopt._engine.totals import sum_of_squares
+from quantopt._engine.scalars import RateAndDecay, clip_factor
+from quantopt._fusion.gradients import sum_of_squares
 from quantopt.migrate.options import (
     Betas,
     Optimizer,
     Rate,
     adam_direction,
+    rounding_of,
     storage_and_backend,
     torch_sgd,
 )
@@ -28,9 +29,9 @@ from quantopt.optimizers.ademamix import ademamix
 from quantopt.optimizers.lion import lion
 from quantopt.optimizers.naming import Builder
 from quantopt.optimizers.rms import RmsOptions, adagrad_direction
-from quantopt.optimizers.scaling import rate_and_decay, value_at, with_scaling
+from quantopt.optimizers.scaling import rate_and_decay, value_at
 from quantopt.optimizers.sgd import momentum_direction
-from quantopt.optimizers.stages import in_stages, plain_step
+from quantopt.optimizers.stages import RoundingName, in_stages, plain_step, with_scaling
 from quantopt.optimizers.trust import scale_by_norms
 
 
@@ -64,7 +65,7 @@ def _rmsprop(
     kept = None if checks.is_zero(momentum) else momentum
     options = RmsOptions(alpha, eps, centered=centered, momentum=kept)
     scaling = rate_and_decay(lr, weight_decay, decay_mode="coupled")
-    return options.build(scaling, *storage_and_backend(ours))
+    return options.build(scaling, *storage_and_backend(ours), rounding_of(ours))
 
 
 def _adagrad(
@@ -82,19 +83,26 @@ def _adagrad(
         return value_at(lr, count) / (1 + lr_decay * count.astype(jnp.float32))
 
     direction = adagrad_direction(initial_accumulator_value, 0.0, eps, *storage_and_backend(ours))
-    return with_scaling(direction, rate_and_decay(rate, weight_decay, decay_mode="coupled"))
+    scaling = rate_and_decay(rate, weight_decay, decay_mode="coupled")
+    return with_scaling(direction, scaling, rounding_of(ours))
 
 
-def _limited(direction: FusedOptimizer, max_unorm: float, scaling: Scaling, name: str) -> Optimizer:
+def _limited(
+    direction: FusedOptimizer,
+    max_unorm: float,
+    scaling: RateAndDecay,
+    name: str,
+    rounding: RoundingName,
+) -> Optimizer:
     """Cuts each leaf's direction to ``max_unorm`` times its weights' norm, unless that is zero."""
     checks.non_negative(max_unorm=max_unorm)
 
     def factor(param: jax.Array, update: jax.Array) -> jax.Array:
-        limit, norm = max_unorm * jnp.sqrt(sum_of_squares(param)), jnp.sqrt(sum_of_squares(update))
-        return jnp.where((max_unorm > 0) & (norm > limit), limit / norm, 1.0)
+        limit, square = max_unorm * jnp.sqrt(sum_of_squares(param)), sum_of_squares(update)
+        return jnp.where((max_unorm > 0) & ~jnp.isnan(square), clip_factor(square, limit), 1.0)
 
     step = plain_step(scaling, direction.storage, direction.backend)
-    return in_stages(direction.transformation(), scale_by_norms(name, factor), step)
+    return in_stages(direction, scale_by_norms(name, factor), step, rounding=rounding)
 
 
 def _lamb(
@@ -113,7 +121,7 @@ def _lamb(
     coupled = rate_and_decay(-1.0, 0.0 if adam_w_mode else weight_decay, decay_mode="coupled")
     direction = dataclasses.replace(adam_direction(options, ours), scaling=coupled)
     scaling = rate_and_decay(lr, weight_decay if adam_w_mode else 0.0)
-    return _limited(direction, max_unorm, scaling, "LAMB")
+    return _limited(direction, max_unorm, scaling, "LAMB", rounding_of(ours))
 
 
 def _lars(
@@ -129,7 +137,7 @@ def _lars(
     direction = momentum_direction(momentum, nesterov, dampening, *storage_and_backend(ours))
     coupled = rate_and_decay(-1.0, weight_decay, decay_mode="coupled")
     direction = dataclasses.replace(direction, scaling=coupled)
-    return _limited(direction, max_unorm, rate_and_decay(lr), "LARS")
+    return _limited(direction, max_unorm, rate_and_decay(lr), "LARS", rounding_of(ours))
 
 
 def _ademamix(

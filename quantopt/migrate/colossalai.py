@@ -12,9 +12,11 @@ from quantopt.migrate.options import (
     adam_direction,
     offer,
     our_options,
+    rounding_of,
 )
 from quantopt.optimizers.adam_scalars import AdamOptions
-from quantopt.optimizers.scaling import rate_and_decay, with_scaling
+from quantopt.optimizers.scaling import rate_and_decay
+from quantopt.optimizers.stages import with_scaling
 
 
 def _cpu_adam(
@@ -27,7 +29,7 @@ def _cpu_adam(
     loss_scale: float = -1.0,
     **ours: Any,
 ) -> Optimizer:
-    checks.loss_scale(loss_scale)
+    scale = None if checks.known("loss_scale", loss_scale) == -1 else checks.loss_scale(loss_scale)
     options = AdamOptions(
         *betas,
         eps,
@@ -36,7 +38,9 @@ def _cpu_adam(
         precise=True,
     )
     scaling = rate_and_decay(lr, weight_decay, None, "decoupled" if adamw_mode else "coupled")
-    return with_scaling(adam_direction(options, ours), scaling._replace(loss_scale=loss_scale))
+    return with_scaling(
+        adam_direction(options, ours), scaling._replace(loss_scale=scale), rounding_of(ours)
+    )
 
 
 BUILDERS = {"CPUAdam": offer(_cpu_adam, _cpu_adam, our_options)}

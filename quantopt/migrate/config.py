@@ -57,7 +57,7 @@ def from_config(optimizer: str, **options: Any) -> optax.GradientTransformationE
         optimizer: One of quantopt's, such as ``"lion8bit"``, or another library's with its prefix:
             ``"bitsandbytes.PagedLion8bit"``, ``"labml.RAdam"``, ``"openai.OpenAIAdam"``,
             ``"colossalai.CPUAdam"``. Those take that library's options and defaults, and
-            ``codec``, ``backend`` and ``paged``.
+            ``codec``, ``rounding``, ``backend`` and ``paged``.
         **options: The optimizer's options. One that it cannot use raises.
 
     Examples:
@@ -209,7 +209,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(["ns_steps", "t_alpha", "t_beta3"], _whole_number),
     **dict.fromkeys(["bits", "block_size", "min_size"], _whole_number),
     **dict.fromkeys(["optim_bits", "min_8bit_size", "percentile_clipping"], _whole_number),
-    **dict.fromkeys(["backend", "decay_mode", "schedule", "args", "shardings"], _word),
+    **dict.fromkeys(["backend", "decay_mode", "schedule", "args", "shardings", "rounding"], _word),
     **dict.fromkeys(["mu_dtype", "accumulator_dtype", "preconditioning"], _word),
     **dict.fromkeys(["mask", "weight_decay_mask", "trust_ratio_mask"], _mask),
 }

@@ -15,11 +15,13 @@ from quantopt.migrate.options import (
     agree,
     offer,
     our_options,
+    rounding_of,
     torch_sgd,
 )
 from quantopt.optimizers.adam_scalars import AdamOptions
 from quantopt.optimizers.naming import Builder
-from quantopt.optimizers.scaling import rate_and_decay, with_scaling
+from quantopt.optimizers.scaling import rate_and_decay
+from quantopt.optimizers.stages import with_scaling
 
 _READS = {
     "Adam": set(),
@@ -90,7 +92,9 @@ def _adam(
         precise=True,
     )
     return with_scaling(
-        adam_direction(options, ours), rate_and_decay(rate, weight_decay, None, mode)
+        adam_direction(options, ours),
+        rate_and_decay(rate, weight_decay, None, mode),
+        rounding_of(ours),
     )
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from quantopt._engine.moments import is_ours
-from quantopt._engine.optimizer import OWNERS
+from quantopt._engine.optimizer import owner_of
 from quantopt.ops.rules import Rule
 from quantopt.state import UpdateTraceState
 
@@ -50,7 +50,7 @@ def check_same(old: Any, new: Any, ends_chain: bool) -> None:
     """
     if is_ours(old) or type(old) is type(new):
         return
-    owner = OWNERS.get(new.format) if is_ours(new) else None
+    owner = owner_of(new) if is_ours(new) else None
     if type(old) is not (owner.optax_state if owner else type(new)):
         raise ValueError(
             f"The state's {type(old).__name__} has the fields that tx keeps, but they mean "

@@ -20,6 +20,7 @@ from quantopt.ops.backends.base import BackendName
 from quantopt.optimizers.adam_scalars import AdamOptions
 from quantopt.optimizers.naming import Builder
 from quantopt.optimizers.sgd import sgd
+from quantopt.optimizers.stages import RoundingName
 
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 Betas = tuple[float, float]
@@ -44,9 +45,16 @@ def our_options(
     backend: BackendName = "auto",
     paged: bool = False,
     shardings: Shardings = None,
+    rounding: RoundingName = "stochastic",
 ) -> dict[str, Any]:
     """The options that quantopt adds to every optimizer."""
-    return {"codec": codec, "backend": backend, "paged": paged, "shardings": shardings}
+    options = {"codec": codec, "backend": backend, "paged": paged, "shardings": shardings}
+    return options | {"rounding": rounding}
+
+
+def rounding_of(ours: dict[str, Any]) -> RoundingName:
+    """Returns the rounding that :func:`our_options` ask for."""
+    return our_options(**ours)["rounding"]
 
 
 def storage_and_backend(ours: dict[str, Any]) -> tuple[Storage, BackendName]:

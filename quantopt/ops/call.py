@@ -28,13 +28,12 @@ from quantopt.ops.step import StepSpec
 
 
 def step_leaf(
-    spec: StepSpec, x: Operands, backend: BackendName, placed: NamedSharding | None = None
+    spec: StepSpec, backend: BackendName, target: Target, placed: NamedSharding | None, x: Operands
 ) -> Results:
     """Steps one leaf on ``backend``. ``placed`` is its sharding, if the user has named that."""
-    target = expected_target(x.grad)
     if spec.one_block or (backend in ("auto", "cpu") and target.platform == "cpu"):
         backends.choose(backend, target, (spec, x))  # Raises now what lowering would raise later.
-    return _jitted_step(_Call(spec, backend, target, jax.tree.structure(x)), placed, x)
+    return _jitted_step(_KernelCall(spec, backend, target, jax.tree.structure(x)), placed, x)
 
 
 def expected_target(array: jax.Array) -> Target:
@@ -57,7 +56,7 @@ def _local_targets(first: Target) -> list[Target]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class _KernelCall:
     """The primitive's parameter.
 
     Attributes:
@@ -77,7 +76,7 @@ class _Call:
     unsharded: bool = False
 
 
-def _sharded_step(call: _Call, placed: NamedSharding | None, x: Operands) -> Results:
+def _sharded_step(call: _KernelCall, placed: NamedSharding | None, x: Operands) -> Results:
     spec, mesh = call.spec, sharding.visible_mesh(x)
     elementwise = not x.metas and (
         call.backend == "xla" or (call.backend, call.target.platform) == ("auto", "tpu")
@@ -109,7 +108,10 @@ _differentiable_step = jax.custom_jvp(_sharded_step, nondiff_argnums=(0, 1))
 
 @_differentiable_step.defjvp
 def _jvp(
-    call: _Call, placed: NamedSharding | None, primals: tuple[Operands], tangents: tuple[Operands]
+    call: _KernelCall,
+    placed: NamedSharding | None,
+    primals: tuple[Operands],
+    tangents: tuple[Operands],
 ) -> tuple[Results, Results]:
     if primals[0].metas:
         raise TypeError(
@@ -123,11 +125,11 @@ def _jvp(
 _jitted_step = jax.jit(_differentiable_step, static_argnums=(0, 1))
 
 
-def _bind(call: _Call, x: Operands) -> Results:
+def _bind(call: _KernelCall, x: Operands) -> Results:
     return call.spec.results(x, _kernel.bind(*jax.tree.leaves(x), call=call))
 
 
-def _result_avals(*avals: Any, call: _Call) -> list[Any]:
+def _result_avals(*avals: Any, call: _KernelCall) -> list[Any]:
     x = jax.tree.unflatten(call.tree, [aval.update(weak_type=False) for aval in avals])
     arrays = {
         name: getattr(x, written.overwrites or "grad").update(dtype=written.dtype)
@@ -137,7 +139,7 @@ def _result_avals(*avals: Any, call: _Call) -> list[Any]:
 
 
 def _batch(
-    arrays: Sequence[jax.Array], axes: Sequence[int | None], *, call: _Call
+    arrays: Sequence[jax.Array], axes: Sequence[int | None], *, call: _KernelCall
 ) -> tuple[list[jax.Array], list[int]]:
     pairs = list(zip(arrays, axes, strict=True))
     size = next(array.shape[axis] for array, axis in pairs if axis is not None)
@@ -154,7 +156,7 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _lower(platform: str | None, ctx: Any, *values: Any, call: _Call) -> Any:
+def _lower(platform: str | None, ctx: Any, *values: Any, call: _KernelCall) -> Any:
     target = call.target
     platform = platform or (ctx.platforms or ctx.module_context.platforms)[0]
     if platform != target.platform:
@@ -192,11 +194,11 @@ def _lower(platform: str | None, ctx: Any, *values: Any, call: _Call) -> Any:
 
 
 @functools.partial(jax.jit, static_argnames="call")
-def _compile_and_run(*arrays: jax.Array, call: _Call) -> list[jax.Array]:
+def _compile_and_run(*arrays: jax.Array, call: _KernelCall) -> list[jax.Array]:
     return _kernel.bind(*arrays, call=call)
 
 
-def _run_eagerly(*arrays: jax.Array, call: _Call) -> list[jax.Array]:
+def _run_eagerly(*arrays: jax.Array, call: _KernelCall) -> list[jax.Array]:
     with jax.disable_jit(False):
         return _compile_and_run(*arrays, call=call)
 

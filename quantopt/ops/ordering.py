@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -21,6 +22,18 @@ def in_a_branch(work: Callable[[], _Result], count: jax.Array) -> _Result:
     """
     always, work = count.astype(jnp.uint32) != np.uint32(0xFFFFFFFF), jax.jit(work)
     return lax.cond(always, work, lambda: jax.tree.map(jnp.zeros_like, work()))
+
+
+def barrier(arrays: _Result) -> _Result:
+    """``lax.optimization_barrier``, but in ``shard_map`` no array comes to vary with another."""
+    leaves, tree = jax.tree.flatten(arrays)
+    groups = collections.defaultdict(list)
+    for i, leaf in enumerate(leaves):
+        groups[jax.typeof(leaf).manual_axis_type].append(i)
+    passed: dict[int, jax.Array] = {}
+    for group in groups.values():
+        passed.update(zip(group, lax.optimization_barrier([leaves[i] for i in group]), strict=True))
+    return jax.tree.unflatten(tree, [passed[i] for i in range(len(leaves))])
 
 
 def after(earlier: Sequence[jax.Array], x: jax.Array) -> jax.Array:

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from quantopt.ops.operands import Arrays, Operands, Results, Step
+from quantopt.ops.ordering import barrier
 
 Space = jax.memory.Space
 _Arrays = TypeVar("_Arrays", Operands, Results)
@@ -51,33 +51,47 @@ def to_device(arrays: Any) -> Any:
     return jax.device_put(arrays, Space.Device)
 
 
+def is_on_host(x: Operands) -> bool:
+    """Whether any of a leaf's state is in host memory."""
+    return any(jax.typeof(array).memory_space == Space.Host for array in x.moments + x.metas)
+
+
+def warn_if_left_on_device(x: Operands) -> None:
+    """Warns if traced state that should rest on the host does not, since ``jit`` keeps it so."""
+    if not x.moments or not isinstance(first := x.moments[0], jax.core.Tracer):
+        return
+    if _has_accelerator() and is_paged(first) and jax.typeof(first).memory_space != Space.Host:
+        warnings.warn(_NOT_ON_HOST, RuntimeWarning, stacklevel=1)
+
+
 class Pager:
-    """Runs the kernels of one step in turn. Each takes and returns state that is on the host."""
+    """Keeps only a few leaves' state on the device at once, by making each wait for another."""
 
     def __init__(self) -> None:
         self._sent: collections.deque[Any] = collections.deque(maxlen=_IN_FLIGHT)
 
-    def run(self, kernel: Step, x: Operands) -> Results:
-        """Brings a leaf's state to the device, steps it, and sends it back."""
-        state = x.moments, x.metas
-        if not x.moments:
-            return kernel(x)
-        if not isinstance(x.moments[0], jax.core.Tracer):
-            new = kernel(_with_state(x, to_device(state)))
-            return _with_state(new, to_host((new.moments, new.metas)))
+    @property
+    def earlier(self) -> Any:
+        """The state that must be back on the host before the next leaf's is fetched."""
+        return self._sent[0] if len(self._sent) == _IN_FLIGHT else ()
 
-        # Traced state leaves as it came: scan, cond, MultiSteps and donation all demand that.
-        homes = jax.tree.map(lambda array: jax.typeof(array).memory_space, state)
-        if _has_accelerator() and is_paged(x.moments[0]) and homes[0][0] != Space.Host:
-            warnings.warn(_NOT_ON_HOST, RuntimeWarning, stacklevel=1)
-        if Space.Host not in jax.tree.leaves(homes):
-            return kernel(x)
-        if len(self._sent) == _IN_FLIGHT:
-            # Nothing else keeps the scheduler from starting every leaf's copy at once.
-            state, _ = lax.optimization_barrier((state, self._sent[0]))
-        new = kernel(_with_state(x, to_device(state)))
-        self._sent.append(jax.tree.map(jax.device_put, (new.moments, new.metas), homes))
-        return _with_state(new, self._sent[-1])
+    def sent(self, state: Any) -> None:
+        """Takes the new state of the leaf that has just been stepped."""
+        self._sent.append(state)
+
+
+def on_device(kernel: Step, x: Operands, earlier: Any) -> Results:
+    """Fetches a leaf's state once ``earlier`` has left the device, steps it, and sends it back."""
+    if not is_on_host(x):
+        return kernel(x)
+    # The state leaves as it came: scan, cond, MultiSteps and donation all demand that.
+    state = x.moments, x.metas
+    homes = jax.tree.map(lambda array: jax.typeof(array).memory_space, state)
+    if earlier:
+        # Nothing else keeps the scheduler from starting every leaf's copy at once.
+        state, _ = barrier((state, earlier))
+    new = kernel(_with_state(x, to_device(state)))
+    return _with_state(new, jax.tree.map(jax.device_put, (new.moments, new.metas), homes))
 
 
 def _with_state(arrays: _Arrays, state: tuple[Arrays, Arrays]) -> _Arrays:

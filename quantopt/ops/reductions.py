@@ -26,7 +26,9 @@ def all_finite(arrays: Sequence[jax.Array]) -> jax.Array:
         return lax.cond(jnp.isfinite(squares), lambda: jnp.array(True), despite_overflow)
 
     def despite_overflow() -> jax.Array:
-        return sum((jnp.sum(x.astype(jnp.float32) * 0) for x in arrays), jnp.float32(0)) == 0
+        # Not x * 0, since XLA would write out the zeros for arrays of one shape to share.
+        wide = (x.astype(jnp.float32) for x in arrays)
+        return sum((jnp.sum(x - x) for x in wide), jnp.float32(0)) == 0
 
     if not all(x.dtype in (jnp.float32, jnp.bfloat16, jnp.float16) for x in arrays):
         return each_value()

@@ -12,7 +12,8 @@ from quantopt._trees import Mask
 from quantopt.ops.backends.base import BackendName
 from quantopt.optimizers.adam_scalars import AdamOptions
 from quantopt.optimizers.naming import eight_bit, optimizer
-from quantopt.optimizers.scaling import DecayMode, rate_and_decay, with_scaling
+from quantopt.optimizers.scaling import DecayMode, rate_and_decay
+from quantopt.optimizers.stages import RoundingName, with_scaling
 
 
 @optimizer()
@@ -28,6 +29,7 @@ def adam(
     amsgrad: bool = False,
     fold_eps: bool = False,
     bias_correction: bool = True,
+    rounding: RoundingName = "stochastic",
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
@@ -62,6 +64,7 @@ def adam(
         amsgrad=amsgrad,
         fold_eps=fold_eps,
         bias_correction=bias_correction,
+        rounding=rounding,
         codec=codec,
         backend=backend,
         paged=paged,
@@ -85,6 +88,7 @@ def adamw(
     fold_eps: bool = False,
     bias_correction: bool = True,
     decay_mode: DecayMode = "decoupled",
+    rounding: RoundingName = "stochastic",
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
@@ -125,7 +129,9 @@ def adamw(
     direction = options.direction(
         Storage(codec, mu_dtype, paged=paged, shardings=shardings), backend
     )
-    return with_scaling(direction, rate_and_decay(learning_rate, weight_decay, mask, decay_mode))
+    return with_scaling(
+        direction, rate_and_decay(learning_rate, weight_decay, mask, decay_mode), rounding
+    )
 
 
 adam8bit = eight_bit(adam)
@@ -163,4 +169,4 @@ def scale_by_adam(
     options = AdamOptions(b1, b2, eps, eps_root, nesterov)
     return options.direction(
         Storage(codec, mu_dtype, paged=paged, shardings=shardings), backend
-    ).transformation()
+    ).transformation("scale_by_adam")

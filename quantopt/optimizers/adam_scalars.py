@@ -15,7 +15,7 @@ from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.storage import Storage
 from quantopt.ops import rules
 from quantopt.ops.backends.base import BackendName
-from quantopt.optimizers.scaling import value_at
+from quantopt.optimizers.scaling import bias_correction, value_at
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +72,7 @@ class AdamOptions:
             return 1.0
         if self.precise:
             return -jnp.expm1(t * jnp.log1p(jnp.asarray(beta - 1, jnp.float32)))
-        return 1 - beta**t
+        return bias_correction(beta, t)
 
     def _rectification(self, b2: Any, t: jax.Array, c2: Any) -> tuple[jax.Array, jax.Array]:
         """Returns RAdam's factor, and whether it applies yet."""

@@ -15,7 +15,8 @@ from quantopt._trees import Mask
 from quantopt.ops.backends.base import BackendName
 from quantopt.optimizers.adam_scalars import AdamOptions
 from quantopt.optimizers.naming import eight_bit, optimizer
-from quantopt.optimizers.scaling import DecayMode, rate_and_decay, with_scaling
+from quantopt.optimizers.scaling import DecayMode, rate_and_decay
+from quantopt.optimizers.stages import RoundingName, with_scaling
 
 
 @optimizer(
@@ -36,6 +37,7 @@ def amsgrad(
     weight_decay: optax.ScalarOrSchedule | None = None,
     mask: Mask = None,
     decay_mode: DecayMode = "decoupled",
+    rounding: RoundingName = "stochastic",
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
@@ -69,7 +71,9 @@ def amsgrad(
     direction = options.direction(
         Storage(codec, mu_dtype, paged=paged, shardings=shardings), backend
     )
-    return with_scaling(direction, rate_and_decay(learning_rate, weight_decay, mask, decay_mode))
+    return with_scaling(
+        direction, rate_and_decay(learning_rate, weight_decay, mask, decay_mode), rounding
+    )
 
 
 @optimizer(
@@ -90,6 +94,7 @@ def radam(
     weight_decay: optax.ScalarOrSchedule | None = None,
     mask: Mask = None,
     decay_mode: DecayMode = "decoupled",
+    rounding: RoundingName = "stochastic",
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
@@ -122,7 +127,9 @@ def radam(
         degenerate_to_sgd=degenerate_to_sgd,
     )
     direction = options.direction(Storage(codec, paged=paged, shardings=shardings), backend)
-    return with_scaling(direction, rate_and_decay(learning_rate, weight_decay, mask, decay_mode))
+    return with_scaling(
+        direction, rate_and_decay(learning_rate, weight_decay, mask, decay_mode), rounding
+    )
 
 
 @optimizer(
@@ -146,6 +153,7 @@ def adabelief(
     amsgrad: bool = False,
     fold_eps: bool = False,
     decay_mode: DecayMode = "decoupled",
+    rounding: RoundingName = "stochastic",
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
@@ -180,7 +188,9 @@ def adabelief(
     )
     direction = options.direction(Storage(codec, paged=paged, shardings=shardings), backend)
     return with_scaling(
-        direction, rate_and_decay(learning_rate, weight_decay, weight_decay_mask, decay_mode)
+        direction,
+        rate_and_decay(learning_rate, weight_decay, weight_decay_mask, decay_mode),
+        rounding,
     )
 
 
@@ -206,6 +216,7 @@ def openai_adam(
     vector_l2: bool = False,
     max_grad_norm: ArrayLike = -1.0,
     *,
+    rounding: RoundingName = "stochastic",
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
@@ -239,7 +250,9 @@ def openai_adam(
         scaling = scaling._replace(max_norm=max_grad_norm)
     options = AdamOptions(b1, b2, e, fold_eps=True, precise=True)
     return with_scaling(
-        options.direction(Storage(codec, paged=paged, shardings=shardings), backend), scaling
+        options.direction(Storage(codec, paged=paged, shardings=shardings), backend),
+        scaling,
+        rounding,
     )
 
 

@@ -15,7 +15,8 @@ from quantopt._trees import Mask
 from quantopt.ops import rules
 from quantopt.ops.backends.base import BackendName
 from quantopt.optimizers.naming import eight_bit, optimizer
-from quantopt.optimizers.scaling import rate_and_decay, value_at, with_scaling
+from quantopt.optimizers.scaling import bias_correction, rate_and_decay, value_at
+from quantopt.optimizers.stages import RoundingName, with_scaling
 
 
 @optimizer(
@@ -35,6 +36,7 @@ def ademamix(
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Mask = None,
     *,
+    rounding: RoundingName = "stochastic",
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
@@ -73,9 +75,9 @@ def ademamix(
             gain2=1 - square,
             b3=slow,
             gain3=1 - slow,
-            m1_weight=1 / (1 - fast**t),
+            m1_weight=1 / bias_correction(fast, t),
             alpha=value_at(alpha, count),
-            v_weight=1 / (1 - square**t),
+            v_weight=1 / bias_correction(square, t),
             eps_root=eps_root,
             eps=eps,
         )
@@ -83,7 +85,7 @@ def ademamix(
     storage = Storage(codec, mu_dtype, paged=paged, shardings=shardings)
     twin = optax.contrib.ScaleByAdemamixState
     direction = FusedOptimizer(rules.Ademamix(), scalars, storage, backend, optax_state=twin)
-    return with_scaling(direction, rate_and_decay(learning_rate, weight_decay, mask))
+    return with_scaling(direction, rate_and_decay(learning_rate, weight_decay, mask), rounding)
 
 
 ademamix8bit = eight_bit(ademamix)

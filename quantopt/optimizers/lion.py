@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from quantopt._engine import checks
+from quantopt._engine import checks, links
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.placement import Shardings
 from quantopt._engine.storage import Codec, Storage
@@ -17,7 +17,8 @@ from quantopt._trees import Mask
 from quantopt.ops import rules
 from quantopt.ops.backends.base import BackendName
 from quantopt.optimizers.naming import eight_bit, optimizer
-from quantopt.optimizers.scaling import rate_and_decay, with_scaling
+from quantopt.optimizers.scaling import rate_and_decay
+from quantopt.optimizers.stages import RoundingName, with_scaling
 
 
 def _direction(
@@ -47,6 +48,7 @@ def lion(
     weight_decay: optax.ScalarOrSchedule = 1e-3,
     mask: Mask = None,
     *,
+    rounding: RoundingName = "stochastic",
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
@@ -73,7 +75,7 @@ def lion(
     direction = _direction(
         b1, b2, Storage(codec, mu_dtype, paged=paged, shardings=shardings), backend
     )
-    return with_scaling(direction, rate_and_decay(learning_rate, weight_decay, mask))
+    return with_scaling(direction, rate_and_decay(learning_rate, weight_decay, mask), rounding)
 
 
 lion8bit = eight_bit(lion)
@@ -121,7 +123,7 @@ def scale_by_lion(
         b1, b2, Storage(codec, mu_dtype, paged=paged, shardings=shardings), backend, mode == "hard"
     )
     if mode == "hard":
-        return direction.transformation()
+        return direction.transformation("scale_by_lion")
 
     def squash(x: jax.Array) -> jax.Array:
         if mode == "smooth":
@@ -132,4 +134,4 @@ def scale_by_lion(
         blends, state = direction.update(updates, state, params, **extra)
         return jax.tree.map(squash, blends), state
 
-    return optax.GradientTransformationExtraArgs(direction.init, update)
+    return links.link("scale_by_lion", direction.init, update)

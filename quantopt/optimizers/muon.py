@@ -19,8 +19,8 @@ from quantopt.ops.backends.base import BackendName
 from quantopt.optimizers.adam import adamw
 from quantopt.optimizers.naming import eight_bit, optimizer
 from quantopt.optimizers.orthogonalize import Orthogonalizer
-from quantopt.optimizers.scaling import rate_and_decay, value_at
-from quantopt.optimizers.stages import in_stages, plain_step
+from quantopt.optimizers.scaling import bias_correction, rate_and_decay, value_at
+from quantopt.optimizers.stages import RoundingName, in_stages, plain_step
 
 _Numbers = optax.contrib.MuonDimensionNumbers
 
@@ -45,8 +45,8 @@ def _momentum(
 
     def scalars(count: jax.Array) -> rules.Average.Scalars:
         b, t = value_at(beta, count), count.astype(jnp.float32) + 1
-        m_weight = b / (1 - b ** (t + 1)) if nesterov else 1 / (1 - b**t)
-        g_weight = (1 - b) / (1 - b**t) if nesterov else 0.0
+        m_weight = b / bias_correction(b, t + 1) if nesterov else 1 / bias_correction(b, t)
+        g_weight = (1 - b) / bias_correction(b, t) if nesterov else 0.0
         return rules.Average.Scalars(m_weight * b, m_weight * (1 - b) + g_weight, b, 1 - b)
 
     twin = optax.contrib.MuonState
@@ -100,6 +100,7 @@ def muon(
     adam_learning_rate: optax.ScalarOrSchedule | None = None,
     muon_weight_dimension_numbers: Any = None,
     consistent_rms: ArrayLike | None = None,
+    rounding: RoundingName = "stochastic",
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
@@ -138,6 +139,7 @@ def muon(
         mu_dtype,
         adam_weight_decay,
         nesterov=nesterov,
+        rounding=rounding,
         codec=codec,
         backend=backend,
         paged=paged,
@@ -150,13 +152,14 @@ def muon(
         labels = ["adam" if each == "adam" else "muon" for each in listed]
 
         def directions(updates: optax.Updates, params: Any) -> optax.Updates:
-            flat, matrices = Flat.of(updates), (each for each in listed if each != "adam")
+            flat, axes = Flat.of(updates), (each for each in listed if each != "adam")
             pairs = zip(flat.paths, flat.leaves, strict=True)
             return flat.rebuild(
-                [x if x is None else orthogonalize(path, x, next(matrices)) for path, x in pairs]
+                [x if x is None else orthogonalize(path, x, next(axes)) for path, x in pairs]
             )
 
-        stages = {"muon": in_stages(momentum, optax.stateless(directions), step), "adam": adam}
+        matrices = in_stages(momentum, optax.stateless(directions), step, rounding=rounding)
+        stages = {"muon": matrices, "adam": adam}
         return optax.partition(
             stages, lambda _: jax.tree.unflatten(jax.tree.structure(tree), labels)
         )

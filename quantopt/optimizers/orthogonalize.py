@@ -13,7 +13,8 @@ from jax import lax
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
-from quantopt._engine import checks, notes
+from quantopt._engine import checks
+from quantopt._fusion import gradients
 from quantopt._trees import leaf_name
 
 
@@ -69,7 +70,7 @@ class Orthogonalizer:
         x, product = (
             one_matrix(0, carry) if count == 1 else lax.fori_loop(0, count, one_matrix, carry)
         )
-        return notes.scale(x, product) if self.adaptive else x
+        return gradients.scale(x, product) if self.adaptive else x
 
     def _newton_schulz(self, x: jax.Array, numbers: Any) -> jax.Array:
         """Optax's Muon with no momentum is its orthogonalisation alone."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +12,21 @@ from jax.typing import ArrayLike
 from quantopt._engine import checks
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.placement import Shardings
-from quantopt._engine.scalars import Scaling
+from quantopt._engine.scalars import RateAndDecay
 from quantopt._engine.storage import FLOAT, Codec, Storage
 from quantopt.ops import rules
 from quantopt.ops.backends.base import BackendName
 from quantopt.ops.operands import SharedScalars
 from quantopt.optimizers.naming import eight_bit, optimizer
-from quantopt.optimizers.scaling import rate_and_decay, value_at, with_scaling
-from quantopt.optimizers.stages import in_stages, momentum_of_updates, plain_step
+from quantopt.optimizers.scaling import bias_correction, rate_and_decay, value_at
+from quantopt.optimizers.stages import (
+    RoundingName,
+    Stage,
+    in_stages,
+    momentum_of_updates,
+    plain_step,
+    with_scaling,
+)
 
 # Optax does not export the state class of RMSprop with bias correction. Making a real one here
 # would start JAX's back end on import, before the user has configured it.
@@ -53,14 +59,14 @@ class RmsOptions:
         return rules.Rms.Scalars(
             decay=decay,
             gain=1 - decay,
-            v_weight=1 / (1 - decay**t) if self.bias_correction else 1.0,
+            v_weight=1 / bias_correction(decay, t) if self.bias_correction else 1.0,
             eps_root=self.eps if self.eps_in_sqrt else 0.0,
             eps=0.0 if self.eps_in_sqrt else self.eps,
             initial=self.initial_scale,
         )
 
     def build(
-        self, scaling: Scaling, storage: Storage, backend: BackendName
+        self, scaling: RateAndDecay, storage: Storage, backend: BackendName, rounding: RoundingName
     ) -> optax.GradientTransformationExtraArgs:
         """Returns the optimizer."""
         if self.centered:
@@ -68,12 +74,14 @@ class RmsOptions:
         else:
             twin = CORRECTED_RMS_STATE if self.bias_correction else optax.ScaleByRmsState
             fused = FusedOptimizer(rules.Rms(), self._scalars, storage, backend, scaling, twin)
-            stages = [fused.transformation()]
+            stages = [fused]
         if self.momentum is not None:
             stages.append(momentum_of_updates(self.momentum, self.nesterov, storage, backend))
-        return in_stages(*stages)
+        return in_stages(*stages, rounding=rounding)
 
-    def _centered(self, scaling: Scaling, storage: Storage, backend: BackendName) -> list[Any]:
+    def _centered(
+        self, scaling: RateAndDecay, storage: Storage, backend: BackendName
+    ) -> list[Stage]:
         if storage.codec != FLOAT or storage.paged:
             raise ValueError(
                 f"centered=True needs codec='float32' and paged=False, got {storage.codec!r} and "
@@ -112,6 +120,7 @@ def rmsprop(
     nesterov: bool = False,
     bias_correction: bool = False,
     *,
+    rounding: RoundingName = "stochastic",
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
@@ -136,7 +145,7 @@ def rmsprop(
         decay, eps, initial_scale, eps_in_sqrt, centered, momentum, nesterov, bias_correction
     )
     storage = Storage(codec, paged=paged, shardings=shardings)
-    return options.build(rate_and_decay(learning_rate), storage, backend)
+    return options.build(rate_and_decay(learning_rate), storage, backend, rounding)
 
 
 def adagrad_direction(
@@ -158,6 +167,7 @@ def adagrad(
     initial_accumulator_value: ArrayLike = 0.1,
     eps: ArrayLike = 1e-7,
     *,
+    rounding: RoundingName = "stochastic",
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
@@ -184,7 +194,7 @@ def adagrad(
     checks.non_negative(eps=eps)
     storage = Storage(codec, paged=paged, shardings=shardings)
     direction = adagrad_direction(initial_accumulator_value, eps, 0.0, storage, backend)
-    return with_scaling(direction, rate_and_decay(learning_rate))
+    return with_scaling(direction, rate_and_decay(learning_rate), rounding)
 
 
 rmsprop8bit = eight_bit(rmsprop)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import typing
 from typing import Any, Literal
 
@@ -12,10 +11,9 @@ import numpy as np
 import optax
 
 from quantopt._engine import checks
-from quantopt._engine.optimizer import FusedOptimizer, Scaling
+from quantopt._engine.scalars import RateAndDecay
 from quantopt._trees import Mask
 from quantopt.ops.operands import SharedScalars
-from quantopt.training.chain import chain
 
 DecayMode = Literal["decoupled", "coupled", "absolute", "after_step"]
 
@@ -30,12 +28,17 @@ def value_at(value: optax.ScalarOrSchedule, count: jax.Array) -> Any:
     return jnp.asarray(value, jnp.float32)
 
 
+def bias_correction(beta: Any, steps: jax.Array) -> Any:
+    """Returns the share of its true size that an average from zero has after this many steps."""
+    return 1 - beta**steps
+
+
 def rate_and_decay(
     learning_rate: optax.ScalarOrSchedule,
     weight_decay: optax.ScalarOrSchedule | None = None,
     mask: Mask = None,
     decay_mode: DecayMode = "decoupled",
-) -> Scaling:
+) -> RateAndDecay:
     """Returns the scaling of an optimizer with a learning rate and weight decay.
 
     With rate ``a``, decay ``d`` and direction ``D``, the modes are:
@@ -66,12 +69,5 @@ def rate_and_decay(
         )
 
     if checks.is_zero(weight_decay):
-        return Scaling(scalars)
-    return Scaling(scalars, "coupled" if decay_mode == "coupled" else "decoupled", mask)
-
-
-def with_scaling(
-    direction: FusedOptimizer, scaling: Scaling
-) -> optax.GradientTransformationExtraArgs:
-    """Returns an optimizer: a chain of one, so that ``state[0]`` holds the moments as in Optax."""
-    return chain(dataclasses.replace(direction, scaling=scaling).transformation())
+        return RateAndDecay(scalars)
+    return RateAndDecay(scalars, "coupled" if decay_mode == "coupled" else "decoupled", mask)

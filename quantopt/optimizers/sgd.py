@@ -15,7 +15,8 @@ from quantopt._trees import Mask
 from quantopt.ops import rules
 from quantopt.ops.backends.base import BackendName
 from quantopt.optimizers.naming import eight_bit, optimizer
-from quantopt.optimizers.scaling import rate_and_decay, value_at, with_scaling
+from quantopt.optimizers.scaling import rate_and_decay, value_at
+from quantopt.optimizers.stages import RoundingName, with_scaling
 
 
 def momentum_direction(
@@ -51,6 +52,7 @@ def sgd(
     dampening: ArrayLike = 0.0,
     weight_decay: optax.ScalarOrSchedule | None = None,
     mask: Mask = None,
+    rounding: RoundingName = "stochastic",
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
@@ -78,7 +80,7 @@ def sgd(
     if momentum is not None:
         checks.decays(momentum=momentum)
         return with_scaling(
-            momentum_direction(momentum, nesterov, dampening, storage, backend), scaling
+            momentum_direction(momentum, nesterov, dampening, storage, backend), scaling, rounding
         )
     for name, value, is_set in [
         ("nesterov", nesterov, nesterov),
@@ -93,7 +95,7 @@ def sgd(
                 f"or use quantopt.sgd without {name}."
             )
     return with_scaling(
-        FusedOptimizer(rules.Descent(), lambda count: (), storage, backend), scaling
+        FusedOptimizer(rules.Descent(), lambda count: (), storage, backend), scaling, rounding
     )
 
 
@@ -129,4 +131,4 @@ def trace(
     """
     checks.decays(decay=decay)
     storage = Storage(codec, accumulator_dtype, "accumulator_dtype", paged, shardings)
-    return momentum_direction(decay, nesterov, dampening, storage, backend).transformation()
+    return momentum_direction(decay, nesterov, dampening, storage, backend).transformation("trace")

@@ -1,57 +1,65 @@
-"""Parts for the optimizers that take several passes over a leaf."""
+"""Puts an optimizer together from its stages. Most have one, and take one pass over a leaf."""
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
+import typing
+from typing import Any, Literal, TypeAlias
 
 import optax
 from jax.typing import ArrayLike
 
-from quantopt._engine import checks
+from quantopt._engine import checks, links
 from quantopt._engine.optimizer import FusedOptimizer
-from quantopt._engine.scalars import Scaling
+from quantopt._engine.scalars import RateAndDecay
 from quantopt._engine.storage import FLOAT, Storage
-from quantopt._trees import Flat
 from quantopt.ops import rules
 from quantopt.ops.backends.base import BackendName
-from quantopt.training.chain import chain
+
+RoundingName = Literal["stochastic", "nearest"]
+Stage: TypeAlias = FusedOptimizer | optax.GradientTransformation
 
 
-def in_stages(
-    first: optax.GradientTransformation, *later: optax.GradientTransformation
+def in_stages(*stages: Stage, rounding: RoundingName) -> optax.GradientTransformationExtraArgs:
+    """Returns an optimizer whose state is a tuple, as in Optax. Its last stage must be fused."""
+    names = list(typing.get_args(RoundingName))
+    if not isinstance(rounding, str) or rounding not in names:
+        raise ValueError(f"rounding must be one of {names}, got {rounding!r}.")
+    assert isinstance(stages[-1], FusedOptimizer)
+    stages = *stages[:-1], dataclasses.replace(stages[-1], rounds=rounding == "stochastic")
+    chained = optax.chain(*(optax.GradientTransformation(s.init, s.update) for s in stages))
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if not isinstance(state, tuple | list) or len(state) != len(stages):
+            length = f" of length {len(state)}" if isinstance(state, tuple | list) else ""
+            raise ValueError(
+                f"The state must be a tuple of length {len(stages)}, as init returns it, got a "
+                f"{type(state).__name__}{length}. Pass another optimizer's state through "
+                "quantopt.convert_state."
+            )
+        return chained.update(updates, state, params)
+
+    return links.link("optimizer", chained.init, update)
+
+
+def with_scaling(
+    direction: FusedOptimizer, scaling: RateAndDecay, rounding: RoundingName
 ) -> optax.GradientTransformationExtraArgs:
-    """Returns a chain in which only ``first`` takes off the ``loss_scale``."""
-
-    def without_extras(tx: optax.GradientTransformation) -> optax.GradientTransformation:
-        return optax.GradientTransformation(tx.init, tx.update)
-
-    return chain(first, *map(without_extras, later))
+    """Returns an optimizer of one stage."""
+    return in_stages(dataclasses.replace(direction, scaling=scaling), rounding=rounding)
 
 
-def plain_step(
-    scaling: Scaling, storage: Storage, backend: BackendName
-) -> optax.GradientTransformationExtraArgs:
+def plain_step(scaling: RateAndDecay, storage: Storage, backend: BackendName) -> FusedOptimizer:
     """Returns a stage with no moments. As the last one, it can step the parameters in place."""
     floats = Storage(FLOAT, shardings=storage.shardings)
-    return FusedOptimizer(rules.Descent(), lambda _: (), floats, backend, scaling).transformation()
+    return FusedOptimizer(rules.Descent(), lambda _: (), floats, backend, scaling)
 
 
 def momentum_of_updates(
     momentum: ArrayLike, nesterov: bool, storage: Storage, backend: BackendName
-) -> optax.GradientTransformationExtraArgs:
+) -> FusedOptimizer:
     """Returns momentum that comes after the learning rate."""
     checks.decays(momentum=momentum)
     checks.flags(nesterov=nesterov)
     rule, scalars = rules.UpdateMomentum(bool(nesterov)), rules.Momentum.Scalars(momentum, 1.0)
-    summed = FusedOptimizer(rule, lambda _: scalars, storage, backend, optax_state=optax.TraceState)
-    return summed.transformation()
-
-
-def match_params(name: str, updates: optax.Updates, params: Any) -> tuple[Flat, list[Any]]:
-    """Returns the flattened updates and each one's parameter, for a stage that needs both."""
-    if params is None:
-        raise ValueError(
-            f"{name} needs the parameters, but params is None. Call update(grads, state, params)."
-        )
-    flat, fix = Flat.of(updates), "Pass gradients with the structure of the parameters."
-    return flat, flat.match(params, "the gradients", "params", fix).leaves
+    return FusedOptimizer(rule, lambda _: scalars, storage, backend, optax_state=optax.TraceState)

@@ -12,23 +12,24 @@ import optax
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
-from quantopt._engine import checks, notes
+from quantopt._engine import checks
+from quantopt._engine.links import match_params
 from quantopt._engine.placement import Shardings
 from quantopt._engine.storage import Codec, Storage
-from quantopt._engine.totals import sum_of_squares
+from quantopt._fusion import gradients
 from quantopt._trees import Mask, as_float_array, mask_leaves
 from quantopt.ops.backends.base import BackendName
 from quantopt.optimizers.adam_scalars import AdamOptions
 from quantopt.optimizers.naming import eight_bit, optimizer
 from quantopt.optimizers.scaling import rate_and_decay, value_at
-from quantopt.optimizers.stages import in_stages, match_params, momentum_of_updates, plain_step
+from quantopt.optimizers.stages import RoundingName, in_stages, momentum_of_updates, plain_step
 
 
 def _trust_ratio(
-    param: jax.Array, update: jax.Array, scale: ArrayLike, coefficient: ArrayLike, eps: ArrayLike
+    param: jax.Array, update: jax.Array, coefficient: ArrayLike = 1.0, eps: ArrayLike = 0.0
 ) -> jax.Array:
-    """Compares the norms of ``param`` and of ``update * scale``. If either is zero, it is 1."""
-    squares = sum_of_squares(param), sum_of_squares(update, scale)
+    """Compares the norms of ``param`` and of ``update``. If either is zero, it is 1."""
+    squares = gradients.sum_of_squares(param), gradients.sum_of_squares(update)
     zero = (squares[0] == 0) | (squares[1] == 0)
     # The inner `where` keeps the derivative finite.
     weights, step = (jnp.sqrt(jnp.where(zero, 1.0, square)) for square in squares)
@@ -43,7 +44,9 @@ def scale_by_norms(
     def scale(updates: optax.Updates, params: Any) -> optax.Updates:
         flat, leaves = match_params(name, updates, params)
         pairs = zip(flat.leaves, leaves, strict=True)
-        return flat.rebuild([u if u is None else notes.scale(u, factor(p, u)) for u, p in pairs])
+        return flat.rebuild(
+            [u if u is None else gradients.scale(u, factor(p, u)) for u, p in pairs]
+        )
 
     return optax.stateless(scale)
 
@@ -58,6 +61,7 @@ def lamb(
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Mask = None,
     *,
+    rounding: RoundingName = "stochastic",
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
@@ -84,9 +88,10 @@ def lamb(
     direction = AdamOptions(b1, b2, eps, eps_root).direction(storage, backend)
     decayed = dataclasses.replace(direction, scaling=rate_and_decay(-1.0, weight_decay, mask))
     return in_stages(
-        decayed.transformation(),
-        scale_by_norms("lamb", lambda param, update: _trust_ratio(param, update, 1.0, 1.0, 0.0)),
+        decayed,
+        scale_by_norms("lamb", _trust_ratio),
         plain_step(rate_and_decay(learning_rate), storage, backend),
+        rounding=rounding,
     )
 
 
@@ -108,6 +113,7 @@ def lars(
     momentum: ArrayLike = 0.9,
     nesterov: bool = False,
     *,
+    rounding: RoundingName = "stochastic",
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
@@ -140,19 +146,20 @@ def lars(
     ) -> tuple[optax.Updates, optax.ScaleByScheduleState]:
         flat, leaves = match_params("lars", updates, params)
         rate, decay = (value_at(x, state.count) for x in (learning_rate, weight_decay))
-        unscale = 1 / checks.loss_scale(extra.get("loss_scale"))
 
         def scaled(path: KeyPath, grad: Any, param: Any, decays: bool, trusts: bool) -> Any:
             if grad is None:
                 return None
-            source, factor = notes.as_scaled(as_float_array(path, grad, "gradient"))
-            scale = jnp.float32(unscale if factor is None else unscale * factor)
+            grad = as_float_array(path, grad, "gradient")
             if decays and not checks.is_zero(weight_decay):
-                wide = jnp.promote_types(jnp.result_type(source, param), jnp.float32)
-                total = source.astype(wide) * scale + decay * jnp.asarray(param, wide)
-                source, scale = total.astype(jnp.result_type(source, param)), jnp.float32(1)
-            ratio = _trust_ratio(param, source, scale, trust_coefficient, eps) if trusts else 1.0
-            return notes.scale(source, -rate * ratio * scale)
+                source, factor = gradients.as_product(grad)
+                wide = jnp.promote_types(jnp.result_type(grad, param), jnp.float32)
+                total = source.astype(wide) * jnp.asarray(1 if factor is None else factor, wide)
+                grad = (total + decay * jnp.asarray(param, wide)).astype(
+                    jnp.result_type(grad, param)
+                )
+            ratio = _trust_ratio(param, grad, trust_coefficient, eps) if trusts else 1.0
+            return gradients.scale(grad, jnp.float32(-rate * ratio))
 
         given = True if weight_decay_mask is None else weight_decay_mask, trust_ratio_mask
         masks = (mask_leaves(mask, params) for mask in given)
@@ -164,6 +171,7 @@ def lars(
     return in_stages(
         optax.GradientTransformationExtraArgs(counter, update),
         momentum_of_updates(momentum, nesterov, storage, backend),
+        rounding=rounding,
     )
 
 

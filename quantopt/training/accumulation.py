@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike, DTypeLike
 
-from quantopt._engine import checks, notes, placement, recording, totals
+from quantopt._engine import checks, links, placement
 from quantopt._engine.optimizer import FusedOptimizer
-from quantopt._engine.skipping import Skip
 from quantopt._engine.storage import CONVERT, FLOAT, Codec, Storage
+from quantopt._fusion import gradients
+from quantopt._fusion.match import TracedUpdate
+from quantopt._fusion.rewrite import Rewrite, plan_with_skip
 from quantopt._trees import Flat, as_float_array
 from quantopt.ops import rules
-from quantopt.training.finite import unless_skipped
+from quantopt.training import loss_scale
 
 
 class AccumulateState(NamedTuple):
@@ -60,7 +61,7 @@ class _Floats(NamedTuple):
             if grad is None:
                 return old
             wide = jnp.promote_types(old.dtype, jnp.float32)
-            source, factor = notes.as_scaled(as_float_array(path, grad, "gradient"))
+            source, factor = gradients.as_product(as_float_array(path, grad, "gradient"))
             new = source.astype(wide) * (gain if factor is None else gain * factor)
             new += jnp.where(keep == 0, 0, keep * old.astype(wide))
             return jnp.where(skipped, old, new.astype(old.dtype))
@@ -68,7 +69,12 @@ class _Floats(NamedTuple):
         flat = Flat.of(grads)
         old = flat.match(state.acc_grads, "the gradients", "the accumulator", CONVERT)
         new = list(map(add_leaf, flat.paths, flat.leaves, old.leaves))
-        total = [None if g is None else x for g, x in zip(flat.leaves, new, strict=True)]
+        # As in Optax, tx sees the gradients' dtype. A kernel still reads the accumulator itself.
+        one = jnp.float32(1)
+        total = [
+            None if g is None else gradients.scale(x, one, loss_scale.roomy_dtype(jnp.asarray(g)))
+            for g, x in zip(flat.leaves, new, strict=True)
+        ]
         return flat.rebuild(total), state._replace(acc_grads=old.rebuild(new))
 
 
@@ -77,12 +83,12 @@ class _Codes(NamedTuple):
 
     storage: Storage
 
-    def _kernel(self, keep: Any) -> FusedOptimizer:
-        scalars = rules.Average.Scalars(keep, 1.0, keep, 1.0)
+    def _kernel(self, keep: Any = 0.0, gain: Any = 1.0) -> FusedOptimizer:
+        scalars = rules.Average.Scalars(keep, gain, keep, gain)
         return FusedOptimizer(rules.Average(), lambda _: scalars, self.storage, "auto")
 
     def init(self, params: optax.Params) -> Any:
-        return self._kernel(0.0).init(params)
+        return self._kernel().init(params)
 
     def add(
         self, grads: Any, state: AccumulateState, keep: Any, gain: Any, skipped: Any
@@ -91,16 +97,13 @@ class _Codes(NamedTuple):
         def cleared(x: jax.Array) -> jax.Array:
             return jnp.where(keep == 0, 0, x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
-        skip, old = Skip(jnp.asarray(skipped)), jax.tree.map(cleared, state.acc_grads)
-        with skip.requested():
-            total, new = self._kernel(keep).update(grads, old, loss_scale=1 / gain)
+        old = jax.tree.map(cleared, state.acc_grads)
+        total, new = self._kernel(keep, gain).step(grads, old, None, skipped)
         so_far = (keep == 0) | state.all_finite
         poison = jnp.where(so_far, 1.0, jnp.nan)
-        finite = jnp.isfinite(sum(map(totals.sum_of_squares, jax.tree.leaves(total))))
-        state = state._replace(
-            acc_grads=skip.select(old, new), all_finite=so_far & (skipped | finite)
-        )
-        return jax.tree.map(lambda x: notes.scale(x, poison), total), state
+        finite = jnp.isfinite(sum(map(gradients.sum_of_squares, jax.tree.leaves(total))))
+        state = state._replace(acc_grads=new, all_finite=so_far & (skipped | finite))
+        return jax.tree.map(lambda x: gradients.scale(x, poison), total), state
 
 
 def accumulate(
@@ -114,10 +117,11 @@ def accumulate(
 ) -> optax.GradientTransformationExtraArgs:
     """``optax.MultiSteps``, with an accumulator in any codec and no second copy of the state.
 
-    The updates are zero until ``k`` micro-batches are in. Then ``tx`` steps on their mean. Under
-    :func:`in_place`, quantopt's kernels are told to skip the steps that are not due, and other
-    transformations in ``tx`` run and have their results thrown away. Otherwise ``tx`` runs only
-    when a step is due. A ``loss_scale`` is taken off each micro-batch, so it may change freely.
+    The updates are zero until ``k`` micro-batches are in. Then ``tx`` steps on their mean. Until
+    then quantopt's kernels are told to skip, so they stay in place, and the other links of ``tx``
+    run and have their results thrown away. A ``tx`` with no such kernel, with side effects or with
+    matrix products, as Muon has, runs only when a step is due. A ``loss_scale`` is taken off each
+    micro-batch, so it may change freely.
 
     Args:
         tx: Any transformation.
@@ -143,7 +147,7 @@ def accumulate(
     if not callable(every_k_schedule):
         checks.whole(every_k_schedule=every_k_schedule)
         checks.positive(every_k_schedule=every_k_schedule)
-    tx = optax.with_extra_args_support(tx) if isinstance(tx, optax.GradientTransformation) else tx
+    tx = links.with_extra_args(tx)
     storage = Storage(codec, accumulator_dtype, "accumulator_dtype")
     accumulator = _Floats(accumulator_dtype) if codec == FLOAT else _Codes(storage)
     should_skip = should_skip_update_fn or (lambda *_: (False, ()))
@@ -166,13 +170,17 @@ def accumulate(
             if callable(every_k_schedule)
             else every_k_schedule
         )
-        skipped, skip_state = should_skip(updates, state.gradient_step, params)
+        scale = extra.pop("loss_scale", None)
+        grads = loss_scale.unscaled(updates, scale)
+        skipped, skip_state = should_skip(grads, state.gradient_step, params)
         n = state.mini_step.astype(jnp.float32)
         keep, gain = (n / (n + 1), 1 / (n + 1)) if use_grad_mean else (jnp.minimum(n, 1), 1.0)
-        gain /= checks.loss_scale(extra.pop("loss_scale", None))
-        total, state = accumulator.add(updates, state, keep, gain, skipped)
+        total, state = accumulator.add(grads, state, keep, gain, skipped)
         due = (state.mini_step + 1 >= k) & jnp.logical_not(skipped)
-        updates, inner = _step_if(due, tx, total, state.inner_opt_state, params, extra)
+        arguments = total, state.inner_opt_state, params
+        traced = TracedUpdate.of(loss_scale.keeping_dtypes(tx, extra), *arguments)
+        plan = plan_with_skip(traced, often=True)
+        updates, inner = Rewrite(plan, arguments, scale is not None, updates).update(skip=~due)
         return updates, state._replace(
             mini_step=jnp.where(due, 0, jnp.where(skipped, state.mini_step, state.mini_step + 1)),
             gradient_step=jnp.where(
@@ -182,34 +190,4 @@ def accumulate(
             skip_state=skip_state,
         )
 
-    return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _step_if(
-    due: jax.Array, tx: Any, grads: Any, state: Any, params: Any, extra: dict[str, Any]
-) -> tuple[optax.Updates, optax.OptState]:
-    """Returns ``tx.update``, or else zeros and the same state."""
-
-    def step() -> tuple[optax.Updates, optax.OptState]:
-        updates, new = tx.update(grads, state, params, **extra)
-        return updates, jax.tree.map(_with_dtype_of, state, new)
-
-    if recording.current():  # A branch would hide the kernels from in_place.
-        skip = Skip(~due)
-        with skip.requested():
-            updates, new = step()
-        return unless_skipped(skip, updates), skip.select(state, new)
-    if not isinstance(due, jax.core.Tracer) and due:
-        return step()
-    traced = jax.jit(step)
-
-    def wait() -> tuple[optax.Updates, optax.OptState]:
-        return optax.tree.zeros_like(jax.eval_shape(traced)[0]), state
-
-    return lax.cond(due, traced, wait) if isinstance(due, jax.core.Tracer) else wait()
-
-
-def _with_dtype_of(old: Any, new: Any) -> Any:
-    """Optax's bfloat16 moments would turn float32 on meeting a float32 accumulator."""
-    dtype = jax.typeof(old).dtype
-    return new if jax.typeof(new).dtype == dtype else jnp.asarray(new, dtype)
+    return loss_scale.wrapper("accumulate", init, update)

@@ -1,12 +1,9 @@
-"""``optax.chain``, with errors that explain a state of the wrong length."""
+"""``optax.chain``, with an error for an optimizer that has not been called."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import optax
 
-from quantopt import rounding
 from quantopt._engine import checks
 
 
@@ -27,20 +24,4 @@ def chain(*transformations: optax.GradientTransformation) -> optax.GradientTrans
         raise ValueError("chain needs at least one transformation.")
     for i, tx in enumerate(transformations):
         checks.transformation(f"Argument {i} of chain", tx)
-    if len(transformations) > 1 and rounding.is_rounding(transformations[0]):
-        raise ValueError("round_stochastically() has no effect on gradients. Put it last.")
-    plain = optax.chain(*transformations)
-
-    def update(
-        updates: optax.Updates, state: optax.OptState, params: Any = None, **extra: Any
-    ) -> tuple[optax.Updates, optax.OptState]:
-        if not isinstance(state, tuple | list) or len(state) != len(transformations):
-            raise ValueError(
-                f"The state must be a tuple of length {len(transformations)}, as init returns it, "
-                f"got a {type(state).__name__}"
-                + (f" of length {len(state)}" if isinstance(state, tuple | list) else "")
-                + ". Pass another optimizer's state through quantopt.convert_state."
-            )
-        return plain.update(updates, state, params, **extra)
-
-    return optax.GradientTransformationExtraArgs(plain.init, update)
+    return optax.chain(*transformations)

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from quantopt._engine import checks
+from quantopt._engine import checks, links
 from quantopt._engine.moments import decoded, shapes_by_path
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.storage import Codec, Storage
 from quantopt._trees import Flat
 from quantopt.ops import rules
 from quantopt.optimizers.scaling import value_at
-from quantopt.optimizers.stages import match_params
 
 
 class EmaWeightsState(NamedTuple):
@@ -55,7 +54,7 @@ def ema_weights(
     """
     checks.transformation("tx", tx)
     checks.fractions(**{} if callable(decay) else {"decay": decay})
-    tx = optax.with_extra_args_support(tx) if isinstance(tx, optax.GradientTransformation) else tx
+    tx = links.with_extra_args(tx)
 
     def scalars(count: jax.Array) -> rules.Average.Scalars:
         kept = value_at(decay, count)
@@ -69,13 +68,13 @@ def ema_weights(
     def update(
         updates: optax.Updates, state: EmaWeightsState, params: Any = None, **extra: Any
     ) -> tuple[optax.Updates, EmaWeightsState]:
-        leaves = match_params("ema_weights", updates, params)[1]
+        leaves = links.match_params("ema_weights", updates, params)[1]
         updates, inner = tx.update(updates, state.inner_state, params, **extra)
         flat = Flat.of(updates)
         moves = flat.rebuild(list(map(_move, leaves, flat.leaves)))
         return updates, EmaWeightsState(inner, average.update(moves, state.distance)[1])
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return links.named("ema_weights", init, update)
 
 
 def _move(param: Any, update: Any) -> jax.Array | None:
@@ -87,7 +86,9 @@ def _move(param: Any, update: Any) -> jax.Array | None:
     old = jnp.asarray(param, jnp.promote_types(param.dtype, jnp.float32))
     precision = jnp.finfo(param.dtype)
     # Not a cast there and back, which XLA may leave out.
-    new = lax.reduce_precision(old + update.astype(old.dtype), 11, precision.nmant)
+    new = lax.reduce_precision(
+        optax.apply_updates(param, update).astype(old.dtype), 11, precision.nmant
+    )
     return (new - old).astype(param.dtype)
 
 

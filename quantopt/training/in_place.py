@@ -7,30 +7,31 @@ from typing import Any
 import jax
 import optax
 
-from quantopt._engine import checks, recording
-from quantopt._trees import Flat
-from quantopt.training import handover
-from quantopt.training.traced import TracedUpdate
+from quantopt._engine import checks, links
+from quantopt._fusion import match, origins
+from quantopt._fusion.rewrite import Rewrite, apply_updates
+from quantopt.ops.stochastic import HALF_TYPES
+from quantopt.training import loss_scale
 
 
 def in_place(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Makes quantopt's kernels step the parameters themselves, so that no update is ever stored.
+    """Lets quantopt see a whole chain at once, so that its links work together in any order.
 
-    Wrap the whole transformation, and use it as before: with Flax's ``TrainState``, with
-    ``nnx.Optimizer``, or with ``update`` and ``optax.apply_updates`` in one jitted function.
-    Donate the parameters and the state. A leaf is stepped in place if nothing but
-    :func:`round_stochastically` or :func:`master_weights` changes its update after a quantopt
-    optimizer has made it. Other leaves get their usual updates, and :func:`explain` lists them.
+    A quantopt optimizer at the end of its chain steps in place without this. Wrap the outermost
+    transformation when the chain has more to it, and use the result as before. Then:
 
-    The updates are ordinary arrays with the right values. Reading one, to log its norm for
-    example, costs a second pass over that leaf's state. ``optax.snapshot`` in the chain does not.
+    - A 16-bit weight is rounded once, at the end, wherever the optimizer,
+      :func:`round_stochastically` or :func:`master_weights` stands. All links see exact updates.
+    - Either of those two is done inside the optimizer's kernel.
+    - A ``loss_scale`` argument to ``update`` is taken off first, so all links see true gradients.
+
+    :func:`explain` says which leaves need it, and which cannot be stepped in place at all.
 
     Args:
         tx: Any transformation. The result has the same state, so checkpoints are interchangeable.
 
     Examples:
-        >>> tx = optax.chain(quantopt.clip_by_global_norm(1.0), quantopt.lion8bit(0.5))
-        >>> tx = quantopt.in_place(tx)
+        >>> tx = quantopt.in_place(optax.chain(quantopt.lion8bit(1.0), optax.scale(0.5)))
         >>> def step(params, state):
         ...     updates, state = tx.update(params + 3, state, params)
         ...     return optax.apply_updates(params, updates), state
@@ -40,23 +41,16 @@ def in_place(tx: optax.GradientTransformation) -> optax.GradientTransformationEx
         [-0.5, -0.5]
     """
     checks.transformation("tx", tx)
-    tx = optax.with_extra_args_support(tx) if isinstance(tx, optax.GradientTransformation) else tx
 
     def update(
         updates: optax.Updates, state: optax.OptState, params: Any = None, **extra: Any
     ) -> tuple[optax.Updates, optax.OptState]:
-        if params is None:
-            raise ValueError(
-                "in_place needs the parameters, but params is None. Call "
-                "update(grads, state, params)."
-            )
-        updates, state, stepped = _update(tx, updates, state, params, extra)
-        new, old = Flat.of(updates).leaves, Flat.of(params).leaves
-        for i, param in stepped.items():
-            handover.attach(new[i], old[i], param)
-        return updates, state
+        links.require_params("in_place", params)
+        if _changes_nothing((updates, state, params), extra):
+            return links.with_extra_args(tx).update(updates, state, params, **extra)
+        return rewrite_of(tx, (updates, state, params), extra).update()
 
-    return optax.GradientTransformationExtraArgs(tx.init, update)
+    return loss_scale.wrapper("in_place", tx.init, update)
 
 
 def apply_gradients(
@@ -75,7 +69,8 @@ def apply_gradients(
         grads: The gradients. A parameter whose gradient is ``None`` stays as it is.
         state: The optimizer's state.
         params: The parameters.
-        **extra: Extra arguments for the transformations, such as ``loss_scale``.
+        **extra: Extra arguments for the transformations, or ``loss_scale``, which is taken off
+            the gradients first.
 
     Returns:
         The new parameters and the new state.
@@ -83,34 +78,23 @@ def apply_gradients(
     checks.transformation("tx", tx)
     if params is None:
         raise ValueError("apply_gradients needs the parameters, but params is None.")
-    updates, state, stepped = _update(tx, grads, state, params, extra)
-    return apply_remaining(params, updates, stepped), state
+    if _changes_nothing((grads, state, params), extra):
+        updates, state = links.with_extra_args(tx).update(grads, state, params, **extra)
+        return apply_updates(params, updates), state
+    with origins.scope("apply_gradients"):
+        return rewrite_of(tx, (grads, state, params), extra).apply()
 
 
-def apply_remaining(
-    params: optax.Params, updates: optax.Updates, stepped: dict[int, jax.Array]
-) -> optax.Params:
-    """Adds the updates to the parameters, but for those that have been ``stepped`` already."""
-    flat = Flat.of(params)
-    fix = "Pass gradients with the structure of the parameters."
-    for i, update in enumerate(flat.match(updates, "params", "the updates", fix).leaves):
-        if i in stepped:
-            flat.leaves[i] = stepped[i]
-        elif update is not None:
-            flat.leaves[i] = optax.apply_updates(flat.leaves[i], update)
-    return flat.rebuild(flat.leaves)
+def rewrite_of(tx: Any, arguments: tuple[Any, Any, Any], extra: dict[str, Any]) -> Rewrite:
+    """Traces and plans ``tx.update`` on the gradients, the state and the parameters."""
+    scale, others = extra.get("loss_scale"), {k: v for k, v in extra.items() if k != "loss_scale"}
+    update = loss_scale.on_true_gradients(links.with_extra_args(tx), scale, others)
+    plan = match.find(match.TracedUpdate.of(update, *arguments))
+    return Rewrite(plan, arguments, scale is not None, None if scale is None else arguments[0])
 
 
-def _update(
-    tx: optax.GradientTransformation,
-    grads: optax.Updates,
-    state: optax.OptState,
-    params: optax.Params,
-    extra: dict[str, Any],
-) -> tuple[optax.Updates, optax.OptState, dict[int, jax.Array]]:
-    """Outside ``jit`` nothing can be donated, and inside another ``in_place`` that one decides."""
-    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((grads, state, params)))
-    if not traced or recording.current():
-        updates, state = tx.update(grads, state, params, **extra)
-        return updates, state, {}
-    return TracedUpdate.of(tx, lambda: grads, state, params, extra).run()
+def _changes_nothing(arguments: tuple[Any, Any, Any], extra: dict[str, Any]) -> bool:
+    """Outside ``jit`` nothing can be donated, so the pass is only for rounding and loss scales."""
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments))
+    half = any(param.dtype in HALF_TYPES for param in match.arrays_in(arguments[2]))
+    return not (traced or half or extra.get("loss_scale") is not None)

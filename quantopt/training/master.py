@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import KeyPath
 
-from quantopt._engine import misuse, placement, recording
-from quantopt._trees import Flat, leaf_name, leaf_seed
-from quantopt.ops import master
-from quantopt.optimizers.stages import match_params
+from quantopt._engine import links, placement
+from quantopt._fusion.rounding import Rounding, round_update
+from quantopt._trees import Flat, leaf_name
 from quantopt.rounding import is_half
 
 
@@ -51,27 +50,16 @@ def _step_leaf(
             f"{leaf_name(path)} is {param.dtype}{list(param.shape)}, but its correction is "
             f"{found}. Cast the weights first, and then call init."
         )
-    misuse.check_rounded_once(path, update, "master_weights")
-    exact = master.join(param, old) + update.astype(jnp.float32)
-    weight, new = master.split(exact, param.dtype, count, None, leaf_seed(path))
-    # In float32, where the difference of two 16-bit values loses nothing that counts.
-    result = jnp.where(jnp.isfinite(param), weight - param.astype(jnp.float32), update)
-    if (origin := recording.origin_of(update)) and origin.call.param is param:
-        for skip in origin.call.skips:
-            new = jnp.where(skip.when, old, new)
-        for skip in origin.call.skips:
-            skip.kept.add(new, old)
-        recording.pass_on(result, origin._replace(corrections=(old, new)))
-    misuse.ROUNDED.add(result, "master_weights")
-    return result, new
+    new = round_update(path, Rounding.MASTER_WEIGHTS, update, param, count, old)
+    return new.update, new.correction
 
 
 def _update(
     updates: optax.Updates, state: MasterWeightsState, params: Any = None, **extra: Any
 ) -> tuple[optax.Updates, MasterWeightsState]:
-    flat, leaves = match_params("master_weights", updates, params)
+    flat, leaves = links.match_params("master_weights", updates, params)
     old = flat.match(state.correction, "the updates", "the state", "Call init on these weights.")
-    step = functools.partial(_step_leaf, count=state.steps.astype(jnp.uint32))
+    step = functools.partial(_step_leaf, count=state.steps)
     pairs = list(map(step, flat.paths, flat.leaves, leaves, old.leaves))
     new = MasterWeightsState(optax.safe_increment(state.steps), old.rebuild([c for _, c in pairs]))
     return flat.rebuild([update for update, _ in pairs]), new
@@ -83,7 +71,7 @@ def master_weights() -> optax.GradientTransformationExtraArgs:
     Steps then add up as in 24 bits, and the model sees the nearest 16-bit value. Where
     :func:`round_stochastically` is right on average, this is right in each step, for a quarter of
     the memory of a float32 copy. It works after any optimizer. Under :func:`in_place`, a quantopt
-    optimizer that comes just before does it in its kernel. Wider parameters are left alone.
+    optimizer does it in its kernel, in place of its own rounding. Wider parameters are left alone.
 
     Examples:
         >>> tx = optax.chain(quantopt.sgd(1e-3), quantopt.master_weights())
@@ -94,4 +82,4 @@ def master_weights() -> optax.GradientTransformationExtraArgs:
         >>> float(params.min()), float(params.max())
         (0.99609375, 0.99609375)
     """
-    return optax.GradientTransformationExtraArgs(_init, _update)
+    return links.named("master_weights", _init, _update)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import optax
 
-from quantopt._engine import checks
+from quantopt._engine import checks, links
 from quantopt._engine.moments import decode_fields, is_field, is_ours, shapes_by_path
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.storage import CONVERT, FLOAT, Codec, Storage
@@ -55,7 +55,7 @@ def quantize_state(
     kinds, storage = _with_known(fields or {}), Storage(codec, paged=paged)
     if codec == FLOAT:
         raise ValueError("codec='float32' would quantize nothing. Use tx as it is.")
-    tx = optax.with_extra_args_support(tx) if isinstance(tx, optax.GradientTransformation) else tx
+    tx = links.with_extra_args(tx)
     stores = {
         signed: FusedOptimizer(
             rules.Store(signed), lambda _: (), storage, "auto", only_moments=True
@@ -100,7 +100,7 @@ def quantize_state(
 
         return updates, jax.tree.map(encode, state, floats, is_leaf=is_ours)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return links.link("quantize_state", init, update)
 
 
 def _with_known(fields: Fields) -> Fields:

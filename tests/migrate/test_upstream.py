@@ -24,6 +24,7 @@ def test_recorded_run(name, backend):
     run = Recording(name)
     tx = run.optimizer(backend=backend)
     if name == "colossalai_fp16_params":
+        tx = run.optimizer(backend=backend, rounding="nearest")
         largest = max(np.abs(x).max() for x in run.tree("params").values())
         spacing = float(np.spacing(np.float16(largest)))
         assert run.errors(tx, in_place=True).max() <= spacing

@@ -198,7 +198,7 @@ def test_every_half_precision_value_converts(dtype, isa):
         place = np.where(np.isfinite(place), place, 1) * np.float32(jnp.finfo(dtype).eps)
         nudges = np.float32([[0], [0.49], [0.5], [0.51], [-0.5]]) * place
         rounded = (exact + nudges).astype(dtype).astype(np.float32)
-    tx = quantopt.sgd(1.0, backend="cpu")
+    tx = quantopt.sgd(1.0, rounding="nearest", backend="cpu")
 
     @jax.jit
     def convert(patterns, nudges):
@@ -472,9 +472,9 @@ class Halving(rules.Momentum):
 
 @pytest.mark.parametrize("codec", ["float32", *CODECS])
 def test_a_rule_with_no_cpp_twin_runs_through_xla(codec):
-    tx = FusedOptimizer(
-        Halving(), lambda count: (0.0, 0.0), Storage(codec), "auto"
-    ).transformation()
+    tx = FusedOptimizer(Halving(), lambda count: (0.0, 0.0), Storage(codec), "auto").transformation(
+        "signum"
+    )
     call._warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="does not have the rule 'halving'"):
         updates = run(tx, LEAF, noise_like(LEAF, steps=2)).updates

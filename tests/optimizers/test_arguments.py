@@ -6,6 +6,7 @@ import inspect
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import quantopt
@@ -33,7 +34,7 @@ OTHER |= {"mask": {"w": True, "b": False}, "weight_decay_mask": {"w": True, "b":
 OTHER |= {"threshold": 7, "decay_mode": "coupled", "max_grad_norm": 1, "total_steps": 6}
 OTHER |= {"optim_bits": 8, "min_8bit_size": 5000, "percentile_clipping": 5, "args": object()}
 OTHER |= {"mode": "smooth", "smooth_beta": 2.0}
-OTHER |= {"loss_scale": 1e9, "is_paged": True, "backend": "xla"}
+OTHER |= {"loss_scale": 1e9, "is_paged": True, "backend": "xla", "rounding": "nearest"}
 OTHER |= {"b3": 0.5, "alpha": 0.5, "t_alpha": 9, "t_beta3": 9, "lr_decay": 0.5, "max_unorm": 0.01}
 OTHER |= {"initial_scale": 1.0, "initial_accumulator_value": 1.0, "trust_coefficient": 0.1}
 OTHER |= {"trust_ratio_mask": False, "ns_coeffs": "dion", "ns_steps": 2, "beta": 0.5}
@@ -85,6 +86,12 @@ def behaviour(tx):
     return np.array(updates), [leaf.sharding.memory_kind for leaf in jax.tree.leaves(state)]
 
 
+def rounded_leaves(tx):
+    """Counts the 16-bit updates that a later Optax link would get after they had been rounded."""
+    rows = quantopt.explain(optax.chain(tx, optax.scale(2.0)), optax.tree.cast(PARAMS, "bfloat16"))
+    return sum("after rounding" in leaf.why for leaf in rows.leaves)
+
+
 @functools.cache
 def unchanged(name):
     return behaviour(build(name))
@@ -113,6 +120,8 @@ def test_every_argument_acts_or_raises(name, monkeypatch):
             assert "quantopt_step" not in program
         elif key.endswith("_dtype"):
             assert jnp.bfloat16 in [leaf.dtype for leaf in jax.tree.leaves(tx.init(PARAMS))]
+        elif key == "rounding":
+            assert rounded_leaves(build(name)) == 2 and rounded_leaves(tx) == 0
         elif key == "shardings":
             assert "shard_map" in str(jax.make_jaxpr(tx.update)(PARAMS, tx.init(PARAMS), PARAMS))
         elif key in ("paged", "is_paged"):

@@ -84,19 +84,6 @@ def test_a_batch_of_states_and_a_later_format_are_named():
                 use(LEAF, state)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_a_loss_scale_is_never_taken_off_twice(wrap):
-    def scaled_step(*links):
-        tx = optax.chain(*links)
-        return wrap(lambda p, s: tx.update(1024 * p, tx.init(p), p, loss_scale=s)[0])(LEAF, 1024.0)
-
-    direction = quantopt.scale_by_adam(codec="8bit")
-    with pytest.raises(ValueError, match="two quantopt transformations"):
-        scaled_step(direction, optax.scale_by_trust_ratio(), quantopt.sgd(1e-2))
-    for _ in range(2):
-        assert_close(scaled_step(direction, optax.sgd(1e-2)), -1e-2 * np.sign(LEAF), 1e-2)
-
-
 def test_only_flax_boxes_are_hidden_from_paths():
     class Attention(NamedTuple):
         key: np.ndarray
@@ -130,19 +117,6 @@ def test_cut_blocks_are_refused_when_shard_map_hides_the_sharding(backend):
     update = jax.shard_map(tx.update, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)
     with pytest.raises(ValueError, match="outside shard_map"):
         jax.eval_shape(update, params, tx.init(params))
-
-
-def test_stochastic_rounding_that_could_have_no_effect_raises():
-    links, params = (
-        (quantopt.round_stochastically(), quantopt.lion8bit(0.1)),
-        jnp.ones(8, "bfloat16"),
-    )
-    with pytest.raises(ValueError, match="Put it last"):
-        optax.chain(*links).update(params, optax.chain(*links).init(params), params)
-    with pytest.raises(ValueError, match="Put it last"):
-        quantopt.chain(links[0], optax.adam(0.1))
-    with pytest.raises(TypeError, match="float8_e4m3fn"):
-        links[0].update(params, links[0].init(params), params.astype(jnp.float8_e4m3fn))
 
 
 def test_a_step_can_be_exported():

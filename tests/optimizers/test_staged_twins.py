@@ -62,7 +62,7 @@ def twin_of(name):
 def test_every_argument_is_optaxs_and_is_varied(name):
     theirs = inspect.signature(twin_of(name)).parameters
     ours = inspect.signature(getattr(quantopt, name)).parameters
-    assert list(ours) == [*theirs, "codec", "backend", "paged", "shardings"]
+    assert list(ours) == [*theirs, "rounding", "codec", "backend", "paged", "shardings"]
     assert all((ours[k].kind, ours[k].default) == (p.kind, p.default) for k, p in theirs.items())
     assert {"learning_rate"}.union(*VARIED[name]) == set(theirs)
 

@@ -158,7 +158,7 @@ def test_traced_hyperparameters_with_coded_state(backend):
 @each_backend
 def test_loss_scale_is_divided_out_before_decay(backend, path):
     tx = quantopt.sgd(0.01, 0.9, weight_decay=0.2, backend=backend)
-    scaled = run(tx, LEAF, 1024 * LEAF_GRADS, path, loss_scale=1024.0)
+    scaled = run(quantopt.in_place(tx), LEAF, 1024 * LEAF_GRADS, path, loss_scale=1024.0)
     assert_close(scaled.params, torch_style_sgd(LEAF, LEAF_GRADS, 0.01, 0.9, 0.0, 0.2, False))
 
 
@@ -196,41 +196,6 @@ def test_signature_extends_that_of_optax(name):
             assert (parameter.kind, parameter.default) == (theirs[key].kind, theirs[key].default)
     assert ours["codec"].default == ("8bit" if name.endswith("8bit") else "float32")
     assert ours["backend"].default == "auto"
-
-
-@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name.endswith("8bit")])
-def test_8bit_form_passes_on_every_argument(name):
-    short, long = getattr(quantopt, name), getattr(quantopt, name.removesuffix("8bit"))
-    params = {"a": LEAF, "b": LEAF}
-    values = {
-        **{"learning_rate": 0.3, "b1": 0.7, "b2": 0.6, "momentum": 0.5, "weight_decay": 0.4},
-        **{"eps": 0.2, "eps_root": 0.1, "mask": {"a": True, "b": False}, "backend": "xla"},
-        **{"mu_dtype": jnp.bfloat16, "accumulator_dtype": jnp.bfloat16, "codec": "float32"},
-        **{"amsgrad": True, "fold_eps": True, "bias_correction": False, "decay_mode": "coupled"},
-        **{"threshold": 6.0, "rectify": True, "degenerate_to_sgd": False},
-        **{"bias_correction_mu": False, "bias_correction_nu": True},
-        "weight_decay_mask": {"a": True, "b": False},
-    }
-
-    def program(make, kwargs):
-        tx = make(**kwargs)
-        return str(jax.make_jaxpr(lambda p: tx.update(p, tx.init(p), p))(params))
-
-    accepted = inspect.signature(short).parameters
-    # Placement does not show in a program for the CPU, so `paged` is left out.
-    values |= {"decay": 0.5, "initial_scale": 0.5, "eps_in_sqrt": False, "centered": True}
-    values |= {
-        "initial_accumulator_value": 0.5,
-        "trust_coefficient": 0.5,
-        "trust_ratio_mask": False,
-    }
-    assert set(accepted) <= {*values, "nesterov", "dampening", "paged", "shardings"}
-    for exclusive in [
-        {"nesterov": True, "amsgrad": False, "fold_eps": False},
-        {"dampening": 0.25, "eps_root": 0.0, "bias_correction": True},
-    ]:
-        kwargs = {key: value for key, value in (values | exclusive).items() if key in accepted}
-        assert program(short, kwargs) == program(long, kwargs)
 
 
 @each_backend

@@ -114,7 +114,11 @@ def test_each_kind_of_model(name):
     assert {leaf.when for leaf in plan.leaves} == EARLY.get(name, {IN_SCAN})
 
 
-@pytest.mark.parametrize("last", [quantopt.round_stochastically(), quantopt.master_weights()])
+@pytest.mark.parametrize(
+    "last",
+    [optax.identity(), quantopt.round_stochastically(), quantopt.master_weights()],
+    ids=["default", "round", "master"],
+)
 def test_16_bit_weights(last):
     tx = quantopt.apply_if_finite(optax.chain(quantopt.sgd(0.1, 0.9, codec="4bit"), last), 2)
     params, x = optax.tree.cast((PARAMS, X), "bfloat16")
@@ -135,11 +139,16 @@ def test_16_bit_weights(last):
             optax.chain(optax.clip_by_global_norm(0.01), quantopt.lion8bit(0.1)),
             "quantopt's does not",
         ),
-        (optax.chain(optax.snapshot("norm", optax.tree.norm), quantopt.sgd(1.0)), "whole gradient"),
+        (
+            optax.chain(optax.snapshot("norm", optax.tree.norm), quantopt.sgd(1.0)),
+            "optax.snapshot needs",
+        ),
+        (clipped(quantopt.accumulate(quantopt.sgd(1.0), 1)), "quantopt.accumulate needs"),
+        (clipped(quantopt.lamb(0.1)), "its optimizer takes several passes"),
         (optax.sgd(1.0, 0.9), "no quantopt optimizer"),
         (quantopt.sgd(1.0, 0.9, codec=quantopt.Blockwise(block_size=None)), "span several layers"),
     ],
-    ids=["optax clipping", "snapshot", "optax", "one scale"],
+    ids=["optax clipping", "snapshot", "accumulate", "lamb", "optax", "one scale"],
 )
 def test_what_cannot_be_stepped_early_is_stepped_at_the_end(tx, why):
     plan = compare(scanned, tx, PARAMS)
@@ -194,6 +203,60 @@ def test_the_gradients_never_all_exist(stacked, clips):
     lowered = step.lower(params, jax.eval_shape(tx.init, params), shape((2, 256), "float32"))
     used = lowered.compile().memory_analysis().temp_size_in_bytes
     assert used < 0.35 * 4 * sum(x.size for x in jax.tree.leaves(params))
+
+
+def test_a_ref_in_the_loss_is_not_run_through_twice():
+    def loss(params, x):
+        memory = jax.new_ref(jnp.zeros_like(x))
+
+        def remembering(x, weights):
+            y = layer(x + memory[...], weights)[0]
+            memory[...] += y
+            return y, None
+
+        return scanned(params, x, remembering)
+
+    plan = compare(loss, clipped(quantopt.sgd8bit(1.0, 0.9)), PARAMS)
+    assert plan.passes == 1 and "side effect" in plan.leaves[-1].why
+    assert compare(loss, quantopt.sgd8bit(1.0, 0.9), PARAMS).leaves[-1].when == IN_SCAN
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_each_callback_runs_once(clips):
+    seen, tx = [], quantopt.sgd8bit(1.0, 0.9)
+    tap = jax.custom_vjp(lambda x: x)
+    tap.defvjp(
+        lambda x: (x, None), lambda _, g: (jax.debug.callback(lambda: seen.append(1)), (g,))[1]
+    )
+
+    def loss(params, x):
+        jax.debug.callback(lambda: seen.append(0))
+        return scanned(params, x, lambda x, weights: layer(tap(x), weights))
+
+    tx = clipped(tx) if clips else tx
+    jax.jit(quantopt.step_in_backward(loss, tx))(PARAMS, tx.init(PARAMS), X)
+    jax.effects_barrier()
+    assert sorted(seen) == [0] + [1] * LAYERS
+
+
+@pytest.mark.parametrize("name", ["scanned", "tied", "wide"])
+def test_data_parallel_inside_shard_map(name):
+    wide = [{"w": normal((128, 128), i) / 11, "b": normal((128,), i)} for i in (1, 2)]
+    loss, params = (unrolled, wide) if name == "wide" else MODELS[name]()
+    x, tx = normal((8, 128)) if name == "wide" else X, clipped(quantopt.sgd8bit(1.0, 0.9))
+    step = jax.shard_map(
+        quantopt.step_in_backward(lambda p, x: lax.pmean(loss(p, x), "d"), tx),
+        mesh=jax.sharding.Mesh(jax.devices()[:4], "d"),
+        in_specs=(jax.P(), jax.P(), jax.P("d")),
+        out_specs=jax.P(),
+    )
+    expected = quantopt.apply_gradients(tx, jax.grad(loss)(params, x), tx.init(params), params)[0]
+    assert_close(jax.jit(step)(params, tx.init(params), x)[0], expected)
+
+
+def test_a_stack_of_no_layers():
+    params = PARAMS | {"layers": jax.tree.map(lambda x: x[:0], PARAMS["layers"])}
+    assert compare(scanned, clipped(quantopt.sgd8bit(1.0, 0.9)), params).leaves[0].when == READY
 
 
 def test_misuse():

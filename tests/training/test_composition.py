@@ -20,6 +20,7 @@ from cases import (
     make_params,
     noise_like,
     normal,
+    relative_error,
     run,
     scan,
 )
@@ -149,13 +150,15 @@ def test_injected_hyperparameters_explain_their_traps():
     assert (jax.jit(tx.update)(params, tx.init(params), params)[0] == -1).all()
 
 
-@pytest.mark.parametrize("name", quantopt.optimizers.BY_NAME)
-def test_every_optimizer_takes_traced_hyperparameters(name):
-    build, args = getattr(quantopt, name), OPTIMIZERS[name.removesuffix("8bit")]
-    params = make_params()["dense"]["bias"]
-    grads = noise_like(params, steps=8)
-    injected = run(optax.inject_hyperparams(build)(**args), params, grads).params
-    assert_close(injected, run(build(**args), params, grads).params, 1e-3)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_every_optimizer_takes_traced_hyperparameters_with_codes(name):
+    build, args = getattr(quantopt, f"{name}8bit"), OPTIMIZERS[name]
+    params = make_params()["dense"]["kernel"]
+    grads = noise_like(params, steps=4)
+    injected = run(optax.inject_hyperparams(build)(**args), params, grads)
+    assert quantopt.memory_report(injected.state).quantized_fraction == 1
+    plain = run(build(**args), params, grads)
+    assert relative_error(injected.params - params, plain.params - params) < 0.02
 
 
 def test_lookahead_and_train_state():

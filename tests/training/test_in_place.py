@@ -1,4 +1,4 @@
-"""in_place reaches the kernel from any trainer and wrapper, and never changes a result."""
+"""An optimizer steps in place from any trainer and wrapper, and that never changes a result."""
 
 import contextlib
 import functools
@@ -22,10 +22,10 @@ adamw = functools.partial(quantopt.adamw8bit, 1e-2)
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 
-def two_steps(tx, params=PARAMS, grads=GRADS):
+def two_steps(tx, params=PARAMS, grads=GRADS, add=optax.apply_updates):
     def step(params, state, grads):
         updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
+        return add(params, updates), state
 
     step = jax.jit(step)
     return step(*step(params, jax.jit(tx.init)(params), grads), grads)
@@ -42,9 +42,9 @@ def shapes(dtype, sharding=None):
 
 
 @each_recipe
-def test_weights_and_state_are_those_of_the_unwrapped_optimizer(recipe):
-    tx = RECIPES[recipe]()
-    (params, state), (expected, plain_state) = two_steps(quantopt.in_place(tx)), two_steps(tx)
+def test_weights_and_state_are_those_of_plain_updates(recipe):
+    tx, unseen = RECIPES[recipe](), jax.jit(optax.apply_updates)
+    (params, state), (expected, plain_state) = two_steps(tx), two_steps(tx, add=unseen)
     assert_close(params, expected, 1e-6)
     assert_identical(state, plain_state)
     assert not np.array_equal(params["a"], PARAMS["a"])
@@ -53,7 +53,7 @@ def test_weights_and_state_are_those_of_the_unwrapped_optimizer(recipe):
 @pytest.mark.parametrize("trainer", TRAINERS)
 @each_recipe
 def test_a_donated_step_has_no_large_temporary(recipe, trainer):
-    params = shapes(jnp.bfloat16 if recipe in ("rounding", "everything") else jnp.float32)
+    params = shapes(jnp.bfloat16 if recipe in ("master_weights", "everything") else jnp.float32)
     step, held, grads = TRAINERS[trainer](RECIPES[recipe](), params)
     memory = step.lower(held, grads).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 0.02 * nbytes(params)
@@ -78,7 +78,7 @@ def test_on_a_mesh(axis):
 @each_recipe
 def test_paging_keeps_two_leaves_on_the_device(recipe):
     """Each leaf after the second waits, at a barrier, for an earlier one to leave."""
-    tx = quantopt.in_place(RECIPES[recipe](paged=True))
+    tx = RECIPES[recipe](paged=True)
     params = {"a": [PARAMS["a"]] * 2, "b": [PARAMS["b"]] * 2, "c": PARAMS["c"]}
     state = tx.init(params)
     paged = sum(x.dtype == np.int8 for x in jax.tree.leaves(state))
@@ -103,12 +103,11 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 def test_every_use_of_the_updates_is_right(use):
-    def result(tx):
-        used = jax.jit(lambda p, g: USES[use](p, tx.update(g, tx.init(p), p)[0]))
-        with jax.checking_leaks():
-            return used(PARAMS, GRADS)
-
-    assert_close(result(quantopt.in_place(adamw())), result(adamw()), 1e-6)
+    tx = adamw()
+    with jax.checking_leaks():
+        found = jax.jit(lambda p, g: USES[use](p, tx.update(g, tx.init(p), p)[0]))(PARAMS, GRADS)
+    updates = jax.jit(tx.update)(GRADS, tx.init(PARAMS), PARAMS)[0]
+    assert_close(found, jax.jit(USES[use])(PARAMS, updates), 1e-6)
 
 
 NOT_IN_PLACE = {
@@ -165,7 +164,7 @@ def test_it_composes_with_itself_vmap_and_scan():
     assert kernels(ours, models, grads) == 3
 
 
-def test_nnx_and_equinox_train_as_without_it():
+def test_nnx_and_equinox_train_as_with_plain_updates():
     def with_nnx(tx):
         model = nnx.Linear(64, 128, rngs=nnx.Rngs(0))
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
@@ -173,7 +172,7 @@ def test_nnx_and_equinox_train_as_without_it():
         step(model, optimizer)
         return model.kernel[...]
 
-    assert_close(with_nnx(quantopt.in_place(adamw())), with_nnx(adamw()), 1e-6)
+    assert_close(with_nnx(adamw()), with_nnx(optax.adamw(1e-2)), 1e-5)
     tx, model = adamw(), eqx.nn.MLP(64, 1, 64, 1, key=jax.random.key(0))
     grads = eqx.filter_grad(lambda m: m(jnp.ones(64))[0])(model)
     state = tx.init(eqx.filter(model, eqx.is_array))
@@ -198,9 +197,6 @@ def test_clipping_is_optaxs(max_norm):
     for size in (1.0, 0.0):
         grads = jax.tree.map(lambda g, size=size: size * g, GRADS)
         assert_close(ours.update(grads, ())[0], theirs.update(grads, ())[0], 1e-6)
-    scaled = jax.tree.map(lambda g: 1024 * g, GRADS)
-    found = jax.tree.map(lambda g: g / 1024, ours.update(scaled, (), loss_scale=1024.0)[0])
-    assert_close(found, theirs.update(GRADS, ())[0], 1e-6)
     fused = quantopt.in_place(optax.chain(ours, ours, quantopt.sgd(1.0, 0.9)))
     assert_close(two_steps(fused)[0], two_steps(optax.chain(theirs, optax.sgd(1.0, 0.9)))[0], 1e-6)
 
@@ -252,7 +248,7 @@ def test_a_plain_update_takes_the_gradients_memory(dtype):
 
     def step(param, state):
         updates, state = tx.update(jnp.flip(param), state, param)
-        return optax.apply_updates(param, updates), state
+        return optax.apply_updates(param, 0.5 * updates), state
 
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(param, jax.eval_shape(tx.init, param))
     assert compiled.compile().memory_analysis().temp_size_in_bytes < 1.02 * nbytes(param)

@@ -1,11 +1,11 @@
-"""Low-precision parameters keep moving with round_stochastically."""
+"""16-bit weights keep moving, by default and whatever the order of a chain's links."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import assert_identical, each_path, make_params, noise_like, step
+from cases import assert_identical, each_path, make_params, noise_like, normal, step
 
 import quantopt
 from quantopt.ops import stochastic
@@ -31,24 +31,118 @@ def means(tx, path, params, grads, steps=1000):
 @each_kernel
 def test_small_steps_add_up(backend, path):
     params = [jnp.ones(4096, jnp.bfloat16), jnp.ones(999, jnp.bfloat16), -jnp.ones(999, "float16")]
-    lion = quantopt.lion8bit(1e-4, weight_decay=0.0, backend=backend)
-    tx = quantopt.chain(lion, quantopt.round_stochastically())
+    tx = quantopt.lion8bit(1e-4, weight_decay=0.0, backend=backend)
     np.testing.assert_allclose(means(tx, path, params, params), [0.9, 0.9, -0.9], atol=1e-3)
 
 
-def test_without_it_they_are_lost():
+@each_path
+def test_rounding_to_nearest_loses_them(path):
     params = [jnp.ones(4096, jnp.bfloat16)]
-    assert means(quantopt.lion8bit(1e-4), "apply_gradients", params, params) == 1
+    assert means(quantopt.lion8bit(1e-4, rounding="nearest"), path, params, params) == 1
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32], ids=["half", "wide"])
+def test_the_exact_update_is_there_for_a_float32_copy(dtype):
+    params, grads = jnp.ones(4096, jnp.bfloat16), jnp.ones(4096, dtype)
+    for tx, given in [
+        (quantopt.sgd8bit(2**-12, 0.9, rounding="nearest"), params),
+        (quantopt.sgd8bit(2**-12, 0.9), None),
+    ]:
+        total = jax.jit(lambda p, tx=tx, given=given: p + tx.update(grads, tx.init(p), given)[0])
+        assert (jax.jit(tx.update)(grads, tx.init(params), given)[0] == -(2**-12)).all()
+        assert (total(params) == dtype(1 - 2**-12)).all()
+
+
+@each_path
+@pytest.mark.parametrize("name", ["lamb", "lars", "muon", "rmsprop"])
+def test_optimizers_of_several_stages_round_in_their_last(name, path):
+    options = {"rmsprop": {"momentum": 0.5}, "lars": {"trust_coefficient": 1.0}}.get(name, {})
+    ours = getattr(quantopt, name)(1e-4, **options)
+    twin = getattr(optax.contrib if name == "muon" else optax, name)(1e-4, **options)
+    wide = [jnp.full((64, 64), 1.5), jnp.full(4096, 1.5)]
+    half = optax.tree.cast(wide, "bfloat16")
+    moved = 1.5 - means(ours, path, half, half, 100), 1.5 - means(twin, path, wide, wide, 100)
+    np.testing.assert_allclose(*moved, rtol=0.03, atol=2e-5)
+
+
+ADAM, HALVE = quantopt.adam8bit(2e-3), optax.scale(0.5)
+ROUND, MASTER = quantopt.round_stochastically(), quantopt.master_weights()
+
+
+@pytest.mark.parametrize(
+    "links",
+    [
+        (ADAM, HALVE),
+        (ADAM, MASTER, HALVE),
+        (ROUND, optax.sgd(2e-3), optax.scale_by_schedule(lambda count: 0.5)),
+        (MASTER, ADAM, quantopt.clip_by_global_norm(1e-3 * 8192**0.5)),
+        (optax.apply_if_finite(optax.chain(ADAM, MASTER), 3), HALVE),
+        (optax.GradientTransformation(ADAM.init, jax.jit(ADAM.update)), HALVE),
+    ],
+    ids=["scale", "master", "first", "master first", "branch", "jit"],
+)
+def test_in_place_rounds_once_at_the_end(links):
+    params = [jnp.ones(8192, jnp.bfloat16)]
+    tx = quantopt.in_place(optax.chain(*links))
+    assert means(tx, "update", params, params, 200) == pytest.approx(0.8, abs=3e-3)
+
+
+def test_a_later_rounding_draws_apart_from_the_optimizers():
+    """With the same draws, the weights that the first rounding moves would all move again."""
+    params, tx = [jnp.ones(1 << 16, jnp.bfloat16)], optax.chain(ADAM, optax.scale(0.25), ROUND)
+    for steps in 1, 100:
+        assert 1 - means(tx, "update", params, params, steps) == pytest.approx(5e-4 * steps, 0.04)
+
+
+@pytest.mark.parametrize(("library", "path"), [(optax, "apply_gradients"), (quantopt, "update")])
+def test_weights_that_move_between_real_steps_get_fresh_draws(library, path):
+    """With one draw for a whole window, a few weights would make all of everyone's moves."""
+    tx = optax.chain(quantopt.accumulate(quantopt.sgd(1e-4), 64), library.trace(1.0))
+    params = jnp.ones(4096, jnp.bfloat16)
+
+    def body(_, held):
+        return step(tx, path, params, held[1], held[0])
+
+    end = np.float32(jax.lax.fori_loop(0, 127, body, (params, tx.init(params)))[0])
+    assert 1 - end.mean() == pytest.approx(6.4e-3, rel=0.05) and end.std() < 2 * 2**-8
+
+
+def test_a_link_that_adds_the_update_itself_gets_the_rounded_sum():
+    def project(updates, params):
+        new = [jnp.clip(weights, 0.9, 1) for weights in optax.apply_updates(params, updates)]
+        return optax.tree.sub(new, params)
+
+    params, tx = [jnp.ones(8192, jnp.bfloat16)], optax.chain(ADAM, optax.stateless(project))
+    assert means(tx, "apply_gradients", params, params, 25) == pytest.approx(0.95, abs=2e-3)
+
+
+def test_a_snapshot_under_in_place_logs_the_norm_that_optax_logs():
+    params, log = normal((64, 128), 1, jnp.bfloat16), optax.snapshot("norm", optax.tree.norm)
+
+    def logged(tx, params):
+        state = jax.jit(tx.update)(params, tx.init(params), params)[1]
+        return float(optax.tree.get(state, "norm"))
+
+    expected = logged(optax.chain(optax.adamw(2e-5), log), np.float32(params))
+    tx = optax.chain(quantopt.adamw8bit(2e-5), log)
+    assert logged(quantopt.in_place(tx), params) == pytest.approx(expected, rel=0.01)
+    assert "optax.snapshot gets its update after rounding" in str(quantopt.explain(tx, params))
+
+
+def test_bad_rounding_is_named():
+    with pytest.raises(ValueError, match=r"rounding must be one of \['stochastic', 'nearest'\]"):
+        quantopt.adamw8bit(1e-3, rounding="none")
+    with pytest.raises(TypeError, match="float8_e4m3fn"):
+        ROUND.update(jnp.ones(8), ROUND.init(()), jnp.ones(8, jnp.float8_e4m3fn))
 
 
 @each_path
 def test_decay_survives_beside_a_larger_step(path):
     """Lion's sign and a decay of 1e-3 times the weight do not fit one bfloat16 update."""
     params = [jnp.ones(1 << 16, jnp.bfloat16)]
-    combine = optax.chain if path == "update" else quantopt.chain
 
     def end(decay):
-        tx = combine(quantopt.lion8bit(2**-9, weight_decay=decay), quantopt.round_stochastically())
+        tx = quantopt.lion8bit(2**-9, weight_decay=decay)
         return means(tx, path, params, [-params[0]], steps=400)
 
     assert end(0.0) - end(1e-3) == pytest.approx(400 * 2**-9 * 1e-3 * 1.39, rel=0.2)
@@ -76,7 +170,7 @@ def test_values_that_need_no_rounding_stay(backend, path):
     plain = quantopt.sgd(0.1, backend=backend)
     ours, expected = (
         jax.jit(lambda tx=tx: step(tx, path, grads, tx.init(params), params)[0])()
-        for tx in (quantopt.chain(plain, quantopt.round_stochastically()), plain)
+        for tx in (plain, quantopt.sgd(0.1, rounding="nearest", backend=backend))
     )
     assert_identical(ours, [halves, expected[1]])
 
@@ -92,7 +186,7 @@ def test_each_result_is_a_neighbour_and_the_mean_is_right(value, dtype):
 
 
 def test_the_one_pass_step_needs_three_bytes_a_parameter():
-    tx = quantopt.chain(quantopt.lion8bit(1e-4), quantopt.round_stochastically())
+    tx = quantopt.lion8bit(1e-4)
     params = jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)
     train = jax.jit(lambda p, s, g: quantopt.apply_gradients(tx, g, s, p), donate_argnums=(0, 1))
     memory = (

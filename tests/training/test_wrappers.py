@@ -77,7 +77,7 @@ def test_master_weights_refuse_misuse():
     with pytest.raises(ValueError, match=r"both round.*Keep one"):
         both.update(half, both.init(half), half)
     early = optax.chain(quantopt.master_weights(), sgd)
-    with pytest.raises(ValueError, match=r"master_weights\(\) was applied to the gradient"):
+    with pytest.raises(ValueError, match=r"Put master_weights\(\) last, or wrap.*in_place"):
         early.update(half, early.init(half), half)
     tx = quantopt.master_weights()
     with pytest.raises(ValueError, match="Cast the weights first"):

@@ -1,0 +1,1 @@
+"""All that leans on JAX's internals to fuse a step. ``docs/architecture.md`` has the outline."""

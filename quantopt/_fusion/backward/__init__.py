@@ -1,0 +1,1 @@
+"""Interleaves a traced update with the backward pass that gives its gradients."""

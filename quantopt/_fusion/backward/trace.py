@@ -1,0 +1,148 @@
+"""Traces a loss's backward pass, and finds the scans that give stacked layers their gradients."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from quantopt._fusion import jaxprs
+from quantopt._fusion.jaxprs import Equation, Graph
+
+Loss = Callable[[Any], tuple[jax.Array, Any]]
+"""Takes the parameters, and returns the loss and anything else."""
+
+# What may stand between a stack and its scan, since it can be done to a layer as well.
+_VIEWS = ("transpose", "sharding_constraint", "copy")
+_CAST = "convert_element_type"
+
+
+class Stack(NamedTuple):
+    """A parameter whose gradient a scan gives a layer at a time.
+
+    Attributes:
+        scan: The backward scan.
+        result: The gradient's number among its results.
+        after: What is then done to the gradient.
+        axis: The parameter's axis of layers.
+        inputs: The numbers of the scan's operands that are the parameter, and their orders of axes.
+    """
+
+    scan: Equation
+    result: int
+    after: list[Equation]
+    axis: int
+    inputs: dict[int, list[int]]
+
+
+class BackwardPass:
+    """The jaxpr of a loss and its gradients. Leaves are numbered as by ``jax.tree.leaves``.
+
+    Attributes:
+        graph: Takes the parameters and the loss's cotangent. It returns the gradients, and then
+            the leaves of the loss and its ``aux``.
+        values: The structure of those last two.
+        grads: The output for each gradient.
+        of_cotangent: The variables that belong to the backward pass alone.
+    """
+
+    def __init__(self, loss: Loss, params: Any) -> None:
+        def differentiate(params: Any, seed: jax.Array) -> Any:
+            value, pull_back, aux = jax.vjp(loss, params, has_aux=True)
+            if not hasattr(value, "dtype") or value.shape:
+                raise TypeError(
+                    f"loss_fn must return a scalar, got {jax.tree.map(jnp.shape, value)}. If it "
+                    "returns a pair of the loss and something else, pass has_aux=True."
+                )
+            return pull_back(jnp.ones_like(value) * seed.astype(value.dtype))[0], (value, aux)
+
+        trace = jax.make_jaxpr(differentiate, return_shape=True)
+        nested, (grads, values) = trace(params, jnp.ones((), jnp.float32))
+        jaxpr = jaxprs.inlined(nested, "scan")
+        self.graph, self.values = Graph(jaxpr), jax.tree.structure(values)
+        self.grads = jaxpr.outvars[: len(jax.tree.leaves(grads))]
+        self.of_cotangent = self.graph.dependent_on(jaxpr.invars[-1:])
+        self._outputs = collections.Counter(map(id, jaxpr.outvars))
+        self._counts = functools.cache(counts_of)
+        self._numbers = {var: i for eqn in jaxpr.eqns for i, var in enumerate(eqn.outvars)}
+        # Who reads each variable, perhaps through views, and as which of its operands.
+        self._viewers: dict[Any, list[tuple[Equation, int]]] = collections.defaultdict(list)
+        for eqn in jaxpr.eqns:
+            for i, atom in enumerate(eqn.invars if eqn.primitive.name not in _VIEWS else ()):
+                self._viewers[id(self._trace_back(atom, _VIEWS)[0])].append((eqn, i))
+
+    @functools.cached_property
+    def can_repeat(self) -> bool:
+        """Whether a second backward pass would change nothing that the first has not."""
+        backward = (e for e in self.graph.jaxpr.eqns if jaxprs.reads(e.invars, self.of_cotangent))
+        return not any(map(jaxprs.has_effects, backward))
+
+    def _trace_back(self, atom: Any, through: Sequence[str]) -> tuple[Any, list[Equation]]:
+        """Returns what ``atom`` is made from by these primitives, and their equations in order."""
+        eqns: list[Equation] = []
+        while (eqn := self.graph.source(atom)) and eqn.primitive.name in through:
+            eqns.insert(0, eqn)
+            atom = eqn.invars[0]
+        return atom, eqns
+
+    def _is_stacked(self, atom: Any) -> bool:
+        eqn = self.graph.source(atom)
+        if eqn is None or eqn.primitive.name != "scan" or eqn.params["length"] == 0:
+            return False
+        return self._numbers[atom] >= self._counts(eqn)[1]
+
+    def stack(self, leaf: int) -> Stack | None:
+        """Returns how a scan gives this leaf's gradient, if one does and nothing else reads it."""
+        var, after = self._trace_back(self.grads[leaf], (*_VIEWS, _CAST))
+        chain = [var, *(eqn.outvars[0] for eqn in after)]
+        uses = (len(self.graph.readers(each)) + self._outputs[id(each)] for each in chain)
+        if not self._is_stacked(var) or any(count != 1 for count in uses):
+            return None
+        scan, rank = self.graph.source(var), var.aval.ndim
+        assert scan is not None
+        axis, inputs = order_of(after, rank).index(0), {}
+        for eqn, i in self._viewers[id(self.graph.jaxpr.invars[leaf])]:
+            if eqn is scan and i >= sum(self._counts(scan)):
+                inputs[i] = order_of(self._trace_back(scan.invars[i], _VIEWS)[1], rank)
+        inputs = {i: order for i, order in inputs.items() if order[0] == axis}
+        return Stack(scan, self._numbers[var], after, axis, inputs)
+
+    def obstacle(self, leaf: int) -> str:
+        """For a leaf that is no :meth:`stack`, returns why its gradient comes late, if it does."""
+        eqn = self.graph.source(self._trace_back(self.grads[leaf], (*_VIEWS, _CAST))[0])
+        if eqn is None or 0 in self.grads[leaf].aval.shape:
+            return ""
+        name = eqn.primitive.name
+        if name in ("add_any", "scan") or any(
+            (source := self.graph.source(atom)) and source.primitive.name == "add_any"
+            for atom in eqn.invars[: name == "scatter-add"]
+        ):
+            return "it is used more than once, as tied weights are, and waits for its last use"
+        if any(map(self._is_stacked, eqn.invars)):
+            return f"its gradient passes through {name} after the scan; do that inside the scan"
+        if jaxprs.holds(eqn, "scan"):
+            return f"its scan lies inside {name}; put that inside the scan"
+        return ""
+
+
+def order_of(eqns: Sequence[Equation], rank: int) -> list[int]:
+    """Returns the one transposition that these equations add up to."""
+    order = list(range(rank))
+    for eqn in eqns:
+        order = [order[axis] for axis in eqn.params.get("permutation", range(rank))]
+    return order
+
+
+def counts_of(scan: Equation) -> tuple[int, int]:
+    """Returns how many constants and carries a scan has. JAX's releases record them differently."""
+    body = scan.params["jaxpr"]
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    carries = unstacked(scan.outvars, body.outvars)
+    return unstacked(scan.invars, body.invars) - carries, carries

@@ -1,0 +1,26 @@
+"""The one table of facts about values, such as "this is that array times a factor".
+
+Optax passes only arrays from one transformation to the next. A fact is found by its array's
+identity, so it is lost as soon as anything computes a new array, and never describes a wrong one.
+A fact must not hold its own array, which would then live for ever.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, TypeVar
+
+_Fact = TypeVar("_Fact")
+_BY_IDENTITY: dict[int, dict[type, Any]] = {}
+
+
+def add(array: object, fact: object) -> None:
+    """Records ``fact`` for as long as ``array`` lives. It replaces an earlier one of its class."""
+    if id(array) not in _BY_IDENTITY:
+        weakref.finalize(array, _BY_IDENTITY.pop, id(array))
+    _BY_IDENTITY.setdefault(id(array), {})[type(fact)] = fact
+
+
+def get(array: object, kind: type[_Fact]) -> _Fact | None:
+    """Returns the fact of this class about ``array``, if there is one."""
+    return _BY_IDENTITY.get(id(array), {}).get(kind)

@@ -1,0 +1,141 @@
+"""Looks at how the gradients were computed, to spare XLA some copies.
+
+An optimizer is not shown the train step round it, so this follows a private attribute of JAX's
+tracers. It gives only hints: if JAX drops the attribute, steps cost more and no result changes.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import KeyPath
+
+from quantopt._fusion.gradients import as_product
+from quantopt._trees import Flat
+from quantopt.ops.ordering import after
+from quantopt.ops.sharding import varying_axes
+
+_SMALL = 1 << 14  # A weight of fewer values is copied faster than it is waited for.
+_VIEWS = ("transpose", "reshape", "convert_element_type", "sharding_constraint", "copy")
+_INDIVISIBLE = ("scan", "while", "cond")  # XLA gives all their results at once.
+
+
+def is_computed(grad: jax.Array) -> bool:
+    """Whether a gradient is computed in this trace, so that its memory is free after its step."""
+    return _equation(grad) is not None
+
+
+def _equation(value: Any) -> Any:
+    eqn = getattr(value, "parent", None)
+    return eqn if hasattr(eqn, "in_tracers") and hasattr(eqn, "primitive") else None
+
+
+class WeightOrder:
+    """Makes a step in place wait for the rest of the work that reads its weight.
+
+    A backward pass multiplies by each layer's weight to get the gradient of the layer before. XLA's
+    CPU compiler copies a weight twice unless it can prove that this is done before the step.
+
+    Args:
+        grads: The tree of gradients.
+        shared: An array that every step waits for, or ``None``.
+    """
+
+    def __init__(self, grads: Any, shared: Any = None) -> None:
+        self._grads, self._shared = grads, shared
+
+    @functools.cached_property
+    def _found(self) -> tuple[dict[KeyPath, int], _Readers]:
+        flat = Flat.of(self._grads)
+        needs = [(*as_product(grad), self._shared) for grad in flat.leaves]
+        return {path: i for i, path in enumerate(flat.paths)}, _Readers(needs)
+
+    def after_readers(self, path: KeyPath, weight: Any, operand: jax.Array) -> jax.Array:
+        """Returns an operand of a leaf's step, as something that waits for those readers."""
+        if weight.size < _SMALL or not isinstance(weight, jax.core.Tracer):
+            return operand
+        numbers, readers = self._found
+        # Inside shard_map, a signal that differs between devices would make the weight seem to.
+        alike = varying_axes(weight)
+        signals = readers.of(numbers[path], weight) if path in numbers else []
+        return after([signal for signal in signals if varying_axes(signal) <= alike], operand)
+
+
+class _Readers:
+    """Finds the work that reads a weight, and that the weight's step does not wait for.
+
+    Args:
+        needs: For each step, the arrays that it waits for anyway, such as its gradient.
+    """
+
+    def __init__(self, needs: Sequence[Sequence[Any]]) -> None:
+        # For each value and equation, a bit for each step that already waits for it.
+        self._waiting: dict[int, int] = collections.defaultdict(int)
+        self._results: dict[int, dict[int, Any]] = collections.defaultdict(dict)
+        self._readers: dict[int, list[Any]] = collections.defaultdict(list)
+        self._signals: dict[int, list[jax.Array]] = {}
+        for step, arrays in enumerate(needs):
+            for array in arrays:
+                self._reach(array, 1 << step)
+        for eqn in _latest_first([array for arrays in needs for array in arrays]):
+            for operand in eqn.in_tracers:
+                self._reach(operand, self._waiting[id(eqn)])
+                if eqn.primitive.name not in _VIEWS:
+                    self._readers[id(_behind_views(operand))].append(eqn)
+
+    def _reach(self, value: Any, steps: int) -> None:
+        if (eqn := _equation(value)) is not None:
+            self._waiting[id(value)] |= steps
+            self._waiting[id(eqn)] |= steps
+            self._results[id(eqn)][id(value)] = value
+
+    def of(self, step: int, weight: jax.Array) -> list[jax.Array]:
+        """Returns small arrays that exist only once those readers of a step's weight have run."""
+
+        def is_awaited(eqn: Any) -> bool:
+            parts = [id(eqn)] if eqn.primitive.name in _INDIVISIBLE else self._results[id(eqn)]
+            return all(self._waiting[part] >> step & 1 for part in parts)
+
+        readers = self._readers[id(weight)]
+        return [signal for eqn in readers if not is_awaited(eqn) for signal in self._signal(eqn)]
+
+    def _signal(self, eqn: Any) -> list[jax.Array]:
+        """Returns one scalar for each set of devices that an equation's results differ over."""
+        if id(eqn) not in self._signals:
+            groups = collections.defaultdict(list)
+            for value in self._results[id(eqn)].values():
+                if value.size and jnp.issubdtype(value.dtype, jnp.floating):
+                    groups[jax.typeof(value).manual_axis_type].append(_sample(value))
+            self._signals[id(eqn)] = [sum(group[1:], group[0]) for group in groups.values()]
+        return self._signals[id(eqn)]
+
+
+def _sample(value: jax.Array) -> jax.Array:
+    if not jax.typeof(value).sharding.mesh.explicit_axes:  # Those cannot be sliced.
+        value = lax.slice(value, [0] * value.ndim, [1] * value.ndim)
+    return value.max().astype(jnp.float32)
+
+
+def _behind_views(value: Any) -> Any:
+    while (eqn := _equation(value)) is not None and eqn.primitive.name in _VIEWS:
+        value = eqn.in_tracers[0]
+    return value
+
+
+def _latest_first(values: Sequence[Any]) -> list[Any]:
+    """Returns the equations that ``values`` come from, each before those that it reads from."""
+    order, seen, stack = [], set(), [(_equation(value), False) for value in values]
+    while stack:
+        eqn, is_done = stack.pop()
+        if is_done:
+            order.append(eqn)
+        elif eqn is not None and id(eqn) not in seen:
+            seen.add(id(eqn))
+            stack += [(eqn, True), *((_equation(operand), False) for operand in eqn.in_tracers)]
+    return order[::-1]

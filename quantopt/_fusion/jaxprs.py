@@ -1,0 +1,171 @@
+"""Looks into jaxprs, and evaluates them a part at a time."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jax import lax
+from jax.extend import core, source_info_util
+
+from quantopt._fusion.primitive import operation_of
+
+Atom: TypeAlias = core.Var | core.Literal
+Equation: TypeAlias = core.JaxprEqn
+Run = Callable[[Equation, list[Any]], Sequence[Any]]
+"""Takes an equation and the values of its inputs, and returns those of its outputs."""
+
+
+def variables(atoms: Iterable[Any]) -> set[core.Var]:
+    """Leaves out the literals, which cannot be hashed."""
+    return {atom for atom in atoms if isinstance(atom, core.Var)}
+
+
+def reads(atoms: Iterable[Any], among: set[core.Var]) -> bool:
+    """Whether any of these variables and literals is ``among`` those."""
+    return not among.isdisjoint(variables(atoms))
+
+
+def has_effects(eqn: Equation) -> bool:
+    """Whether running it changes anything outside. JAX also counts naming a mesh axis."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
+def nested_equations(eqn: Equation) -> Iterator[Equation]:
+    """Yields the equations inside a branch, loop or call, at any depth. Ours count as one."""
+    for jaxpr in () if operation_of(eqn) else core.jaxprs_in_params(eqn.params):
+        for inner in jaxpr.eqns:
+            yield inner
+            yield from nested_equations(inner)
+
+
+def holds(eqn: Equation, *names: str) -> bool:
+    """Whether a primitive of one of these names is somewhere inside an equation."""
+    return any(inner.primitive.name in names for inner in nested_equations(eqn))
+
+
+class Graph:
+    """A jaxpr, with the equation that defines each variable and those that read it."""
+
+    def __init__(self, jaxpr: core.ClosedJaxpr) -> None:
+        self.jaxpr = jaxpr
+        self._sources = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+        self._readers: dict[core.Var, list[Equation]] = collections.defaultdict(list)
+        for eqn in jaxpr.eqns:
+            for atom in eqn.invars:
+                if isinstance(atom, core.Var):
+                    self._readers[atom].append(eqn)
+
+    def source(self, atom: Any) -> Equation | None:
+        """Returns the equation that defines ``atom``, unless it is an input or a literal."""
+        return self._sources.get(atom) if isinstance(atom, core.Var) else None
+
+    def readers(self, atom: Any) -> list[Equation]:
+        """Returns the equations that read ``atom``, once for each time that they do."""
+        return self._readers.get(atom, []) if isinstance(atom, core.Var) else []
+
+    def needed_for(self, outputs: Iterable[Any]) -> set[core.Var]:
+        """Returns the variables that ``outputs`` or a side effect depend on."""
+        needed = variables(outputs)
+        for eqn in reversed(self.jaxpr.eqns):
+            if has_effects(eqn) or not needed.isdisjoint(eqn.outvars):
+                needed |= variables(eqn.invars)
+        return needed
+
+    def dependent_on(self, inputs: Iterable[Any]) -> set[core.Var]:
+        """Returns ``inputs``, and the variables that depend on them."""
+        found = variables(inputs)
+        for eqn in self.jaxpr.eqns:
+            if reads(eqn.invars, found):
+                found.update(eqn.outvars)
+        return found
+
+
+def rebind(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+    """Applies an equation as it stands."""
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+class Evaluation:
+    """Computes a jaxpr's variables when they are asked for, each once.
+
+    Attributes:
+        values: The variables that are known.
+        run: Applies each equation.
+    """
+
+    def __init__(self, graph: Graph, inputs: Sequence[Any] = (), run: Run = rebind) -> None:
+        """``inputs`` may be only the first ones. Put the others in ``values`` later."""
+        jaxpr = graph.jaxpr
+        self.values: dict[core.Var, Any] = dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
+        self.values.update(zip(jaxpr.invars, inputs, strict=False))
+        self.run, self._graph = run, graph
+        self._order = {eqn: i for i, eqn in enumerate(jaxpr.eqns)}
+        self._effects = list(filter(has_effects, jaxpr.eqns))
+
+    def get(self, atoms: Sequence[Any], also: Iterable[Equation] = ()) -> list[Any]:
+        """Returns the values of variables and literals, and runs the equations in ``also``."""
+        due = set(also)
+        waiting = [*atoms, *(atom for eqn in due for atom in eqn.invars)]
+        while waiting:
+            atom = waiting.pop()
+            eqn = self._graph.source(atom)
+            if eqn is not None and eqn not in due and atom not in self.values:
+                due.add(eqn)
+                waiting += eqn.invars
+        for eqn in sorted(due, key=self._order.__getitem__):
+            # Errors and profiles keep pointing at the user's code.
+            names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            context = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+            with context, eqn.ctx.manager:
+                results = self.run(eqn, self._read(eqn.invars))
+            self.values.update(zip(eqn.outvars, results, strict=True))
+        return self._read(atoms)
+
+    def finish(self, atoms: Sequence[Any], also: Iterable[Equation] = ()) -> list[Any]:
+        """Like :meth:`get`. The first call also runs every side effect."""
+        effects, self._effects = self._effects, []
+        return self.get(atoms, [*also, *effects])
+
+    def forget(self, forgotten: set[core.Var]) -> None:
+        """Has these computed anew."""
+        self.values = {var: value for var, value in self.values.items() if var not in forgotten}
+
+    def _read(self, atoms: Sequence[Any]) -> list[Any]:
+        return [self.values[atom] if isinstance(atom, core.Var) else atom.val for atom in atoms]
+
+
+def is_branch(eqn: Equation) -> bool:
+    """Whether this is a ``lax.cond`` or ``lax.switch``. Choosing by platform is neither."""
+    return eqn.primitive.name == "cond" and not eqn.params.get("branches_platforms")
+
+
+def run_branch(eqn: Equation, operands: list[Any], evaluate: Callable[..., Any]) -> Sequence[Any]:
+    """Applies a branch, with ``evaluate(jaxpr, *inputs)`` for each of its sides."""
+    sides = [functools.partial(evaluate, side) for side in eqn.params["branches"]]
+    return lax.switch(operands[0], sides, *operands[1:])
+
+
+def inlined(jaxpr: core.ClosedJaxpr, name: str) -> core.ClosedJaxpr:
+    """Inlines each ``jit`` that hides the primitive ``name``, inside branches too."""
+
+    def hides(eqn: Equation) -> bool:
+        return (eqn.primitive.name in ("jit", "closed_call") or is_branch(eqn)) and holds(eqn, name)
+
+    def run(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+        if not hides(eqn):
+            return rebind(eqn, operands)
+        if is_branch(eqn):
+            return run_branch(eqn, operands, evaluate)
+        return evaluate(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], *operands)
+
+    def evaluate(jaxpr: core.ClosedJaxpr, *inputs: Any) -> list[Any]:
+        return Evaluation(Graph(jaxpr), inputs, run).finish(jaxpr.outvars)
+
+    if not any(map(hides, jaxpr.eqns)):
+        return jaxpr
+    return jax.make_jaxpr(functools.partial(evaluate, jaxpr))(*jaxpr.in_avals)

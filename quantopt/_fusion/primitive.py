@@ -1,0 +1,145 @@
+"""The one primitive that marks quantopt's work in a jaxpr.
+
+An equation holds an operation, which says what is being done, and the jaxpr of its plain meaning.
+So it runs, lowers, differentiates and batches by itself, and a pass can still recognise it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+from jax.tree_util import KeyPath, PyTreeDef
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """A function of trees of arrays. Equal operations on equal shapes share one trace."""
+
+    def __call__(self, *operands: Any) -> Any:
+        """Computes the plain meaning."""
+        raise NotImplementedError
+
+    def narrowed(self, used: Any) -> Operation:
+        """Returns an operation that may leave out, as ``None``, the results that are not used.
+
+        Args:
+            used: A tree like the results, of booleans.
+        """
+        return self
+
+    def check(self) -> None:
+        """Raises if this must not run as it stands, because only a pass could make it right."""
+
+
+def bind(op: Operation, *operands: Any, path: KeyPath = ()) -> Any:
+    """Returns ``op(*operands)``, as one equation. ``path`` is the leaf that it belongs to."""
+    arrays, in_tree = jax.tree.flatten(operands)
+    params = _params(op, in_tree, list(map(jax.typeof, arrays)))
+    return jax.tree.unflatten(params["out_tree"], quantopt_p.bind(*arrays, **params, path=path))
+
+
+def operation_of(eqn: core.JaxprEqn | None) -> Operation | None:
+    """Returns an equation's operation, if it is one of ours."""
+    return eqn.params["op"] if eqn is not None and eqn.primitive is quantopt_p else None
+
+
+def as_operands(eqn: core.JaxprEqn, leaves: Sequence[Any]) -> Any:
+    """Groups one thing for each input of our equation, as its operation takes them."""
+    return jax.tree.unflatten(eqn.params["in_tree"], leaves)
+
+
+def results_of(eqn: core.JaxprEqn) -> Any:
+    """Groups the variables that our equation defines, as its operation returns them."""
+    return jax.tree.unflatten(eqn.params["out_tree"], eqn.outvars)
+
+
+def path_of(eqn: core.JaxprEqn) -> KeyPath:
+    """Returns the leaf that our equation belongs to."""
+    return eqn.params["path"]
+
+
+def drop_unused_results(used: list[bool], *rest: Any) -> tuple[list[bool], core.JaxprEqn | None]:
+    """The rule for JAX's dead-code pass, which lets an operation choose a cheaper kernel."""
+    eqn = rest[-1]  # JAX 0.10 passes one argument fewer before it than later releases do.
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    op = eqn.params["op"].narrowed(jax.tree.unflatten(eqn.params["out_tree"], used))
+    if op != eqn.params["op"]:
+        with eqn.ctx.manager:
+            params = _params(op, eqn.params["in_tree"], [atom.aval for atom in eqn.invars])
+        variables = dict(jax.tree.leaves_with_path(results_of(eqn)))
+        kept = params["out_tree"].unflatten(range(params["out_tree"].num_leaves))
+        outvars = [variables[key] for key, _ in jax.tree.leaves_with_path(kept)]
+        eqn = eqn.replace(outvars=outvars, params=eqn.params | params)
+    return [True] * len(eqn.invars), eqn
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _call(op: Operation, *operands: Any) -> Any:
+    return op(*operands)
+
+
+def _params(op: Operation, in_tree: PyTreeDef, avals: Sequence[Any]) -> dict[str, Any]:
+    # The cache of jit knows which of JAX's settings a trace depends on. The jaxpr must be a
+    # parameter, because JAX looks through those for custom_partitioning before it lowers.
+    traced = _call.trace(op, *jax.tree.unflatten(in_tree, avals))
+    return {"op": op, "jaxpr": traced.jaxpr, "in_tree": in_tree, "out_tree": traced.out_tree}
+
+
+def _run(*arrays: jax.Array, op: Operation, in_tree: PyTreeDef, **_: Any) -> list[jax.Array]:
+    op.check()
+    return jax.tree.leaves(_call(op, *jax.tree.unflatten(in_tree, arrays)))
+
+
+def _evaluate(*arrays: jax.Array, op: Operation, jaxpr: Any, **_: Any) -> list[jax.Array]:
+    op.check()
+    return core.jaxpr_as_fun(jaxpr)(*arrays)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    dense = tuple(map(ad.instantiate_zeros, tangents))
+    return jax.jvp(functools.partial(_evaluate, **params), tuple(primals), dense)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mapped(Operation):
+    """An operation under ``vmap``, on its flattened operands."""
+
+    op: Operation
+    in_tree: PyTreeDef
+    axes: tuple[int | None, ...]
+
+    def __call__(self, *arrays: jax.Array) -> Any:
+        def example(*arrays: jax.Array) -> Any:
+            return self.op(*jax.tree.unflatten(self.in_tree, arrays))
+
+        return jax.vmap(example, self.axes)(*arrays)
+
+    def narrowed(self, used: Any) -> Operation:
+        return dataclasses.replace(self, op=self.op.narrowed(used))
+
+    def check(self) -> None:
+        self.op.check()
+
+
+def _batch(
+    arrays: Sequence[jax.Array], axes: Sequence[int | None], **params: Any
+) -> tuple[list[jax.Array], list[int]]:
+    mapped = _Mapped(params["op"], params["in_tree"], tuple(axes))
+    results = jax.tree.leaves(bind(mapped, *arrays, path=params["path"]))
+    return results, [0] * len(results)
+
+
+quantopt_p = core.Primitive("quantopt")
+quantopt_p.multiple_results = True
+quantopt_p.def_impl(_run)
+quantopt_p.def_abstract_eval(lambda *avals, jaxpr, **_: jaxpr.out_avals)
+mlir.register_lowering(quantopt_p, mlir.lower_fun(_evaluate, multiple_results=True))
+ad.primitive_jvps[quantopt_p] = _jvp
+batching.primitive_batchers[quantopt_p] = _batch

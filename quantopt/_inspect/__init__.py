@@ -1,0 +1,1 @@
+"""Looks at optimizers and their states: explains, counts, decodes, edits, checks and places."""

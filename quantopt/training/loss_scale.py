@@ -1,0 +1,97 @@
+"""Takes a ``loss_scale`` off once, in the outermost of the wrappers that know of it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.tree_util import KeyPath
+
+from quantopt._engine import checks, links
+from quantopt._engine.moments import is_ours
+from quantopt._fusion import facts, gradients, origins
+from quantopt._fusion.match import UpdateFunction, arrays_in
+from quantopt._trees import Flat, as_float_array, leaf_name
+
+
+class _Unscaled(NamedTuple):
+    """The fact that an update comes from a wrapper that has taken the scale off."""
+
+
+def roomy_dtype(grad: jax.Array) -> jnp.dtype:
+    """Returns a gradient's dtype, or float32 if a small gradient would underflow in that."""
+    has_range = jnp.finfo(grad.dtype).minexp <= jnp.finfo(jnp.float32).minexp
+    return grad.dtype if has_range else jnp.dtype(jnp.float32)
+
+
+def unscaled(grads: optax.Updates, loss_scale: Any) -> optax.Updates:
+    """Returns the true gradients. They are divided in float32."""
+    if loss_scale is None:
+        return grads
+    flat, factor = Flat.of(grads), 1 / jnp.float32(checks.loss_scale(loss_scale))
+
+    def divided(path: KeyPath, grad: Any) -> jax.Array | None:
+        if grad is None:
+            return None
+        grad = as_float_array(path, grad, "gradient")
+        return gradients.scale(grad, factor, roomy_dtype(grad))
+
+    return flat.rebuild(list(map(divided, flat.paths, flat.leaves)))
+
+
+def keeping_dtypes(tx: Any, extra: dict[str, Any]) -> UpdateFunction:
+    """Returns ``tx.update``, for gradients that we may have widened.
+
+    Optax's 16-bit moments would turn float32 on meeting them, which no loop or branch allows. So
+    they are widened too for the step, and then cast back.
+    """
+
+    def widened(node: Any) -> Any:
+        return node.astype(jnp.float32) if getattr(node, "dtype", None) == jnp.float16 else node
+
+    def like(old: Any, new: Any) -> Any:
+        dtype = jax.typeof(old).dtype
+        return new if jax.typeof(new).dtype == dtype else jnp.asarray(new, dtype)
+
+    def update(grads: optax.Updates, state: optax.OptState, params: Any) -> Any:
+        given = state
+        if any(param.dtype == jnp.float16 for param in arrays_in(params)):
+            given = jax.tree.map(widened, state, is_leaf=is_ours)
+        updates, new = tx.update(grads, given, params, **extra)
+        return updates, jax.tree.map(like, state, new)
+
+    return update
+
+
+def on_true_gradients(tx: Any, loss_scale: Any, extra: dict[str, Any]) -> UpdateFunction:
+    """Returns ``tx.update`` with its extra arguments, behind the removal of any ``loss_scale``."""
+    if loss_scale is None:
+        return lambda grads, state, params: tx.update(grads, state, params, **extra)
+    update = keeping_dtypes(tx, extra)
+    return lambda grads, state, params: update(unscaled(grads, loss_scale), state, params)
+
+
+def wrapper(name: str, init: Any, update: links.Update) -> optax.GradientTransformationExtraArgs:
+    """Like ``links.link``, for an ``update`` that takes ``loss_scale`` off for all inside it."""
+    update = links.before_rounding(name, update)
+
+    def once(
+        updates: optax.Updates, state: optax.OptState, params: Any = None, **extra: Any
+    ) -> tuple[optax.Updates, optax.OptState]:
+        scaled = extra.get("loss_scale") is not None
+        for path, grad in Flat.of(updates).by_path().items() if scaled else ():
+            if facts.get(grad, _Unscaled) is not None:
+                raise links.LossScaleError(
+                    f"loss_scale reached quantopt's {name}, but an earlier link of its chain has "
+                    f"taken it off {leaf_name(path)}. Wrap the whole chain in quantopt.in_place."
+                )
+        with origins.scope(name):
+            updates, state = update(updates, state, params, **extra)
+        for leaf in jax.tree.leaves(updates) if scaled else ():
+            if isinstance(leaf, jax.Array):
+                facts.add(leaf, _Unscaled())
+        return updates, state
+
+    return optax.GradientTransformationExtraArgs(init, once)

@@ -1,0 +1,110 @@
+"""What the pass finds in a traced update, and what ``explain`` makes of it."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import quantopt
+from quantopt._fusion import match
+from quantopt._fusion.primitive import operation_of
+from quantopt._fusion.rewrite import Rewrite
+from quantopt._fusion.rounding import Rounding
+
+PARAMS = jnp.ones(4096, jnp.bfloat16)
+SGD, CLIP = quantopt.sgd8bit(0.1, 0.9), quantopt.clip_by_global_norm(1.0)
+ROUND, MASTER = quantopt.round_stochastically(), quantopt.master_weights()
+
+
+def plan_of(*links):
+    tx = optax.chain(*links)
+    arguments = PARAMS, tx.init(PARAMS), PARAMS
+    return match.find(match.TracedUpdate.of(tx.update, *arguments)), arguments
+
+
+def operations(jaxpr):
+    """Prints our equations that are needed for a jaxpr's results."""
+    needed = match.Graph(jaxpr).needed_for(jaxpr.outvars)
+    ops = [operation_of(eqn) for eqn in jaxpr.eqns if not needed.isdisjoint(eqn.outvars)]
+
+    def printed(op):
+        details = sorted(getattr(op, "wanted", ()))
+        details += [op.rounding.name] if getattr(op, "rounding", None) else []
+        return " ".join([type(op).__name__, *details, *["skip"] * getattr(op, "skippable", 0)])
+
+    return [printed(op) for op in ops if op]
+
+
+@pytest.mark.parametrize(
+    ("links", "expected"),
+    [
+        ((SGD,), ["Step param OPTIMIZER"]),
+        ((CLIP, SGD, ROUND), ["SumOfSquares", "Step param ROUND_STOCHASTICALLY"]),
+        ((MASTER, SGD), ["Step param MASTER_WEIGHTS"]),
+        ((SGD, MASTER, optax.scale(2.0)), ["Step update", "Round param MASTER_WEIGHTS"]),
+        ((SGD, optax.snapshot("norm", optax.tree.norm)), ["Step exact param OPTIMIZER"]),
+        ((SGD, optax.set_to_zero()), ["Step"]),
+        (
+            (quantopt.apply_if_finite(SGD, 3), MASTER),
+            ["AllFinite", "Step param MASTER_WEIGHTS skip"],
+        ),
+        ((quantopt.accumulate(SGD, 2), ROUND), ["Step param ROUND_STOCHASTICALLY skip"]),
+    ],
+    ids=["alone", "round", "master first", "scaled", "read", "dropped", "finite", "accumulate"],
+)
+def test_the_rewritten_update(links, expected):
+    plan, arguments = plan_of(*links)
+    rewritten = jax.make_jaxpr(lambda *given: Rewrite(plan, given).apply())(*arguments)
+    assert operations(rewritten) == expected
+
+
+def test_a_rounding_inside_a_branch_is_postponed():
+    plan, _ = plan_of(optax.apply_if_finite(optax.chain(SGD, MASTER), 3))
+    (leaf,) = plan.leaves.values()
+    assert leaf.step is None and leaf.request.rounding is Rounding.MASTER_WEIGHTS
+    assert [type(operation_of(eqn)).__name__ for eqn in plan.postponed] in (
+        ["Step", "Round"],
+        ["Round", "Step"],
+    )
+
+
+def test_explain_gives_one_answer_for_a_jitted_update():
+    tx = optax.GradientTransformation(SGD.init, jax.jit(SGD.update))
+    assert quantopt.explain(tx, PARAMS) == quantopt.explain(tx, PARAMS)
+    assert quantopt.explain(tx, PARAMS) == quantopt.explain(SGD, PARAMS)
+
+
+@pytest.mark.parametrize(
+    ("tx", "extra", "why"),
+    [
+        (optax.chain(SGD, optax.ema(0.9)), {}, "optax.ema gets its update after rounding"),
+        (
+            optax.chain(optax.apply_if_finite(SGD, 3), CLIP),
+            {},
+            "optax.apply_if_finite hides its exact update from quantopt.clip_by_global_norm",
+        ),
+        (optax.chain(SGD, MASTER), {}, "rounded outside its kernel"),
+        (optax.chain(MASTER, SGD), {}, "refused after master_weights"),
+        (SGD, {"loss_scale": 8.0}, "to take loss_scale"),
+        (
+            optax.chain(optax.clip(1.0), quantopt.accumulate(SGD, 2)),
+            {"loss_scale": 8.0},
+            "optax.clip comes before loss_scale is taken off",
+        ),
+    ],
+    ids=["later link", "branch", "master", "master first", "loss scale", "earlier link"],
+)
+def test_explain_names_what_a_bare_update_cannot_see(tx, extra, why):
+    (bare,) = quantopt.explain(tx, PARAMS, **extra).leaves
+    (wrapped,) = quantopt.explain(quantopt.in_place(tx), PARAMS, **extra).leaves
+    assert why in bare.why and "quantopt.in_place" in bare.why
+    assert "in_place" not in wrapped.why
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [optax.MultiSteps(SGD, 2), optax.apply_if_finite(SGD, 2), optax.chain(SGD, CLIP)],
+    ids=["MultiSteps", "apply_if_finite", "our link"],
+)
+def test_explain_asks_for_no_wrapper_that_would_change_nothing(tx):
+    assert "in_place" not in quantopt.explain(tx, PARAMS).leaves[0].why
