@@ -1,6 +1,6 @@
 """Optax optimizers whose state takes a quarter of the memory."""
 
-from quantopt import schedules
+from quantopt import nnx, schedules
 from quantopt._inspect.explain import explain
 from quantopt.clipping import clip_by_global_norm, clip_by_percentile
 from quantopt.migrate.config import from_config
@@ -79,6 +79,7 @@ __all__ = [
     "memory_report",
     "muon",
     "muon8bit",
+    "nnx",
     "openai_adam",
     "openai_adam8bit",
     "quantize",

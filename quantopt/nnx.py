@@ -1,0 +1,127 @@
+"""Stepping in the backward pass, for Flax NNX. Flax is imported when a step is first called."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from quantopt._engine import checks
+from quantopt.training import backward
+from quantopt.training.explain import BackwardPlan
+
+if TYPE_CHECKING:
+    from flax import nnx
+
+__all__ = ["step_in_backward"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BackwardStep:
+    """What :func:`step_in_backward` returns. Call it inside ``nnx.jit``."""
+
+    loss_fn: Callable[..., Any]
+    has_aux: bool
+
+    def __call__(
+        self, model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **extra: Any
+    ) -> backward.Metrics:
+        """Updates ``model``, ``optimizer`` and any NNX object in ``args``. Returns the metrics."""
+        from flax import nnx
+
+        step, params = self._functional(model, optimizer, args)
+        state = nnx.as_pure(optimizer.opt_state)
+        if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((params, state))):
+            raise TypeError(
+                "step_in_backward saves memory only under jit, with the model and the optimizer "
+                "donated. Call nnx.jit(step, donate_argnums=(0, 1))."
+            )
+        params, state, metrics = step(params, state, **nnx.as_pure(extra))
+        aux, changed = metrics.aux
+        nnx.update((model, args), changed)
+        nnx.update(model, params)
+        nnx.update(optimizer.opt_state, nnx.state(state))
+        optimizer.step[...] += 1
+        return metrics._replace(aux=aux)
+
+    def explain(
+        self, model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **extra: Any
+    ) -> BackwardPlan:
+        """Says when each leaf is stepped, and why if that is at the end. Print the result."""
+        step, params = self._functional(model, optimizer, args)
+        return step.explain(params, **extra)
+
+    def _functional(
+        self, model: nnx.Module, optimizer: nnx.Optimizer, args: Sequence[Any]
+    ) -> tuple[backward.BackwardStep, Any]:
+        """Returns a step of pure arrays, whose ``aux`` has all that the forward pass changes."""
+        from flax import nnx
+
+        if not isinstance(optimizer, nnx.Optimizer):
+            raise TypeError(
+                f"The second argument must be an nnx.Optimizer, got a {type(optimizer).__name__}. "
+                "Call step(model, optimizer, *args)."
+            )
+        graph, variables = nnx.split((model, args))
+
+        def loss(params: Any) -> tuple[jax.Array, Any]:
+            copy, given = nnx.merge(graph, variables, copy=True)
+            nnx.update(copy, params)
+            before = _by_key(nnx.state((copy, given)))
+            trained = _by_key(nnx.state(copy, optimizer.wrt))
+            value, aux = backward.loss_and_aux(self.loss_fn(copy, *given), self.has_aux)
+            for key, now in _by_key(nnx.state(copy, optimizer.wrt)).items():
+                if not _same(now, trained.get(key)):
+                    raise ValueError(
+                        f"loss_fn sets {'.'.join(map(str, key))}, which the optimizer steps too. "
+                        "Change it before the step, or leave it out of the optimizer's wrt."
+                    )
+            after = nnx.state((copy, given))
+            same = {key for key, now in _by_key(after).items() if _same(now, before.get(key))}
+            changed = [pair for pair in nnx.to_flat_state(after) if pair[0] not in same]
+            return value, (aux, nnx.from_flat_state(changed))
+
+        params = nnx.as_pure(nnx.state(model, optimizer.wrt))
+        return backward.step_in_backward(loss, optimizer.tx, has_aux=True), params
+
+
+def _by_key(state: Any) -> dict[Any, list[Any]]:
+    """Returns the arrays that each variable holds now, which a later assignment does not change."""
+    from flax import nnx
+
+    return {key: jax.tree.leaves(variable) for key, variable in nnx.to_flat_state(state)}
+
+
+def _same(now: list[Any], before: list[Any] | None) -> bool:
+    return before is not None and list(map(id, now)) == list(map(id, before))
+
+
+def step_in_backward(loss_fn: Callable[..., Any], has_aux: bool = False) -> BackwardStep:
+    """:func:`quantopt.step_in_backward` for an NNX model and an ``nnx.Optimizer``.
+
+    The result is ``step(model, optimizer, *args, **extra) -> metrics``. It does what ``nnx.grad``
+    and ``optimizer.update`` do, but steps each layer as soon as its gradient exists. RNG counts,
+    batch statistics and all else that the forward pass changes are kept. ``metrics`` has ``loss``,
+    ``aux`` and ``grad_norm``. Call it inside ``nnx.jit``, and donate the model and the optimizer.
+    ``print(step.explain(model, optimizer, *args))`` says when each leaf is stepped.
+
+    Args:
+        loss_fn: What you would give ``nnx.grad``: it takes the model and ``args``.
+        has_aux: ``loss_fn`` returns a pair of the loss and anything else.
+
+    Examples:
+        >>> from flax import nnx
+        >>> model = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
+        >>> optimizer = nnx.Optimizer(model, quantopt.adamw8bit(1e-3), wrt=nnx.Param)
+        >>> step = quantopt.nnx.step_in_backward(lambda model, x: jnp.mean(model(x) ** 2))
+        >>> step = nnx.jit(step, donate_argnums=(0, 1))
+        >>> first, second = (step(model, optimizer, jnp.eye(64)).loss for _ in range(2))
+        >>> bool(second < first)
+        True
+    """
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a function of the model, got {loss_fn!r}.")
+    checks.flags(has_aux=has_aux)
+    return BackwardStep(loss_fn, has_aux)
