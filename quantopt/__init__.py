@@ -1,7 +1,12 @@
 """Optax optimizers whose state takes a quarter of the memory."""
 
 from quantopt import nnx, schedules
+from quantopt._inspect.backend import backend_info
+from quantopt._inspect.check_state import check_state
+from quantopt._inspect.edit_state import decode_state, map_moments
 from quantopt._inspect.explain import explain
+from quantopt._inspect.memory import memory_report
+from quantopt._inspect.shardings import state_shardings
 from quantopt.clipping import clip_by_global_norm, clip_by_percentile
 from quantopt.migrate.config import from_config
 from quantopt.migrate.convert import convert_state
@@ -23,7 +28,6 @@ from quantopt.optimizers.muon import muon, muon8bit
 from quantopt.optimizers.rms import adagrad, adagrad8bit, rmsprop, rmsprop8bit
 from quantopt.optimizers.sgd import sgd, sgd8bit, trace
 from quantopt.optimizers.trust import lamb, lamb8bit, lars, lars8bit
-from quantopt.report import backend_info, memory_report
 from quantopt.rounding import round_stochastically
 from quantopt.training.accumulation import accumulate
 from quantopt.training.backward import step_in_backward
@@ -33,7 +37,6 @@ from quantopt.training.finite import apply_if_finite
 from quantopt.training.in_place import apply_gradients, in_place
 from quantopt.training.master import master_weights
 from quantopt.training.quantized_state import quantize_state
-from quantopt.training.state_tools import check_state, decode_state, map_moments, state_shardings
 
 __version__ = "0.1.0"
 

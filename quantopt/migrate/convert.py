@@ -12,9 +12,9 @@ import numpy as np
 import optax
 from jax.tree_util import KeyPath
 
-from quantopt._engine import validity
 from quantopt._engine.moments import StoredMoments, decode_fields, is_field, is_ours, shapes_by_path
 from quantopt._engine.storage import encode_moments
+from quantopt._inspect import validity
 from quantopt._trees import Flat
 from quantopt.clipping import HISTORY, PercentileState
 from quantopt.migrate import meaning

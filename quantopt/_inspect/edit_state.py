@@ -1,4 +1,4 @@
-"""Reads, edits, checks and places a state whose moments are codes."""
+"""Reads and edits a state whose moments are codes."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import NamedSharding
 from jax.tree_util import KeyPath, keystr
 
-from quantopt._engine import checks, placement, validity
+from quantopt._engine import checks, placement
 from quantopt._engine.moments import (
     StoredMoments,
     abstract_init,
@@ -24,9 +23,9 @@ from quantopt._engine.moments import (
     shapes_by_path,
 )
 from quantopt._engine.optimizer import FusedOptimizer
-from quantopt._engine.storage import CONVERT, ArraySpec, encode_moments
+from quantopt._engine.storage import CONVERT, encode_moments
 from quantopt._trees import Flat, leaf_name
-from quantopt.ops import paging, sharding
+from quantopt.ops import paging
 from quantopt.ops.codec.layout import Layout
 from quantopt.ops.ordering import in_a_branch
 from quantopt.state import check_format, read_count
@@ -154,102 +153,3 @@ def _check_same_optimizers(state: optax.OptState, fresh: optax.OptState) -> None
             raise ValueError(
                 f"One of the state and tx has codec='float32', and not both. {CONVERT}"
             )
-
-
-def check_state(
-    state: optax.OptState, tx: optax.GradientTransformation, params: optax.Params
-) -> None:
-    """Raises if ``state`` was cast, padded, edited as codes or written under another codec.
-
-    A jitted step sees only shapes and dtypes, and a checkpoint library may cast or pad arrays to
-    match its target. This looks at the values too. Call it after each restore, outside ``jit``.
-
-    Args:
-        state: What should be the state of ``tx``.
-        tx: The optimizer.
-        params: The parameters, or their shapes.
-
-    Examples:
-        >>> tx, params = quantopt.adam8bit(1e-3), jnp.ones(8192)
-        >>> _, state = tx.update(params, tx.init(params))
-        >>> quantopt.check_state(state, tx, params)
-        >>> quantopt.check_state(optax.tree.cast(state, jnp.float32), tx, params)
-        Traceback (most recent call last):
-        ValueError: The state holds float32[8192] at [0].mu, where tx has int8[8192]. ...
-    """
-    checks.transformation("tx", tx)
-    fresh = Flat.of(abstract_init(tx, params)[0])
-    for each in our_states(state):
-        check_format(each)
-    found = fresh.match(state, "the state of tx", "this state", CONVERT, name=keystr)
-    pairs = zip(found.paths, found.leaves, fresh.leaves, strict=True)
-    wrong = [(path, a, b) for path, a, b in pairs if not _fits(a, b)]
-    if wrong:
-        path, *arrays = max(wrong, key=lambda each: getattr(each[2], "size", 0))
-        ours, theirs = (
-            x if x is None else ArraySpec(jnp.shape(x), jnp.result_type(x)) for x in arrays
-        )
-        raise ValueError(
-            f"The state holds {ours} at {keystr(path)}, where tx has {theirs}. {CONVERT}"
-        )
-    validity.check_values(state, params)
-
-
-def _fits(array: Any, expected: Any) -> bool:
-    """Other transformations' floats may change their dtype as they step."""
-    if array is None or expected is None:
-        return array is expected
-    dtypes = [jax.typeof(array).dtype, expected.dtype]
-    floats = all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
-    return jnp.shape(array) == expected.shape and (floats or dtypes[0] == dtypes[1])
-
-
-def state_shardings(tx: optax.GradientTransformation, params: optax.Params) -> Any:
-    """Returns a ``NamedSharding`` for each array of ``tx.init(params)``, with nothing allocated.
-
-    An array that belongs to a parameter is sharded like it, as far as its shape allows: metadata
-    is shorter than its parameter. The rest is replicated. Paged state is in host memory.
-
-    Args:
-        tx: Any transformation.
-        params: Parameters on a mesh, or ``jax.ShapeDtypeStruct`` with their shardings.
-
-    Examples:
-        >>> placed = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "x"), jax.P(None, "x"))
-        >>> params = jax.ShapeDtypeStruct((1024, 256), jnp.float32, sharding=placed)
-        >>> quantopt.state_shardings(quantopt.adam8bit(1e-3), params)[0].mu == placed
-        True
-    """
-    checks.transformation("tx", tx)
-    by_path = {path: p for path, p in Flat.of(params).by_path().items() if p is not None}
-    for path, param in by_path.items():
-        if not isinstance(found := getattr(param, "sharding", None), NamedSharding):
-            raise TypeError(
-                f"{leaf_name(path)} must have a NamedSharding, got {found}. "
-                "Give every parameter one, with jax.P() for those that are replicated."
-            )
-    mesh = next(iter(by_path.values())).sharding.mesh
-
-    def place(path: KeyPath, array: Any) -> Any:
-        tails = (path[start:] for start in range(len(path) + 1))
-        param = next((by_path[tail] for tail in tails if tail in by_path), None)
-        if array is None or param is None or param.ndim != array.ndim:
-            return None if array is None else NamedSharding(mesh, jax.P())
-        return sharding.fit(param.sharding, array.shape)
-
-    shapes, owners = abstract_init(tx, params)
-    paged = {
-        id(array)
-        for state, owner in zip(our_states(shapes), owners, strict=True)
-        for array in jax.tree.leaves(state._replace(count=None, format=None))
-        if owner.storage.paged and paging.is_paged(array)
-    }
-    state = Flat.of(shapes)
-    return state.rebuild(
-        [
-            placed.with_memory_kind("pinned_host") if id(array) in paged else placed
-            for array, placed in zip(
-                state.leaves, map(place, state.paths, state.leaves), strict=True
-            )
-        ]
-    )

@@ -1,0 +1,27 @@
+"""Says which kernel runs here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from quantopt.ops import backends
+from quantopt.ops.backends import cpu
+from quantopt.ops.backends.base import Target
+from quantopt.report import BackendInfo
+
+
+def backend_info(device: Any = None) -> BackendInfo:
+    """Says which kernel ``backend="auto"`` runs, and why.
+
+    Args:
+        device: The ``jax.Device`` to ask about; by default this process's first.
+    """
+    device = jax.local_devices()[0] if device is None else device
+    if not hasattr(device, "platform"):
+        raise TypeError(f"device must be one of jax.devices(), got {device!r}.")
+    target = Target.of(device)
+    choice, isas = backends.choose("auto", target), cpu.load().isas
+    isa = (target.isa or isas[0]) if choice.backend is cpu.BACKEND else None
+    return BackendInfo(device.platform, choice.backend.name, choice.reason, isa, isas)

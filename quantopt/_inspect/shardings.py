@@ -1,0 +1,69 @@
+"""Says how a state should be sharded."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import optax
+from jax.sharding import NamedSharding
+from jax.tree_util import KeyPath
+
+from quantopt._engine import checks
+from quantopt._engine.moments import (
+    abstract_init,
+    our_states,
+)
+from quantopt._trees import Flat, leaf_name
+from quantopt.ops import paging, sharding
+
+
+def state_shardings(tx: optax.GradientTransformation, params: optax.Params) -> Any:
+    """Returns a ``NamedSharding`` for each array of ``tx.init(params)``, with nothing allocated.
+
+    An array that belongs to a parameter is sharded like it, as far as its shape allows: metadata
+    is shorter than its parameter. The rest is replicated. Paged state is in host memory.
+
+    Args:
+        tx: Any transformation.
+        params: Parameters on a mesh, or ``jax.ShapeDtypeStruct`` with their shardings.
+
+    Examples:
+        >>> placed = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "x"), jax.P(None, "x"))
+        >>> params = jax.ShapeDtypeStruct((1024, 256), jnp.float32, sharding=placed)
+        >>> quantopt.state_shardings(quantopt.adam8bit(1e-3), params)[0].mu == placed
+        True
+    """
+    checks.transformation("tx", tx)
+    by_path = {path: p for path, p in Flat.of(params).by_path().items() if p is not None}
+    for path, param in by_path.items():
+        if not isinstance(found := getattr(param, "sharding", None), NamedSharding):
+            raise TypeError(
+                f"{leaf_name(path)} must have a NamedSharding, got {found}. "
+                "Give every parameter one, with jax.P() for those that are replicated."
+            )
+    mesh = next(iter(by_path.values())).sharding.mesh
+
+    def place(path: KeyPath, array: Any) -> Any:
+        tails = (path[start:] for start in range(len(path) + 1))
+        param = next((by_path[tail] for tail in tails if tail in by_path), None)
+        if array is None or param is None or param.ndim != array.ndim:
+            return None if array is None else NamedSharding(mesh, jax.P())
+        return sharding.fit(param.sharding, array.shape)
+
+    shapes, owners = abstract_init(tx, params)
+    paged = {
+        id(array)
+        for state, owner in zip(our_states(shapes), owners, strict=True)
+        for array in jax.tree.leaves(state._replace(count=None, format=None))
+        if owner.storage.paged and paging.is_paged(array)
+    }
+    state = Flat.of(shapes)
+    return state.rebuild(
+        [
+            placed.with_memory_kind("pinned_host") if id(array) in paged else placed
+            for array, placed in zip(
+                state.leaves, map(place, state.paths, state.leaves), strict=True
+            )
+        ]
+    )
