@@ -13,7 +13,7 @@ import optax
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
-from quantopt._engine import inputs, links, placement
+from quantopt._engine import boxes, inputs, links, placement
 from quantopt._engine.scalars import RateAndDecay
 from quantopt._engine.storage import LeafStorage, Storage, encode_moments
 from quantopt._fusion import facts
@@ -91,7 +91,7 @@ class FusedOptimizer:
             for column, array in zip(columns.values(), arrays, strict=True):
                 column.append(array)
         fields = dict.fromkeys(f"{name}_meta" for name in names) | {
-            field: placement.fit_boxes(flat.rebuild(column), params)
+            field: boxes.fit_boxes(flat.rebuild(column), params)
             for field, column in columns.items()
         }
         version = jnp.full(FORMAT_VERSION, FORMAT_VERSION, jnp.uint8)
