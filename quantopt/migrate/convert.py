@@ -13,6 +13,7 @@ import optax
 from jax.tree_util import KeyPath
 
 from quantopt._engine.moments import StoredMoments, decode_fields, is_field, is_ours, shapes_by_path
+from quantopt._engine.optax_states import OPTAX_STATES
 from quantopt._engine.storage import encode_moments
 from quantopt._inspect import validity
 from quantopt._trees import Flat
@@ -20,21 +21,11 @@ from quantopt.clipping import HISTORY, PercentileState
 from quantopt.migrate import meaning
 from quantopt.migrate.bitsandbytes_state import Rearrange, SavedState
 from quantopt.ops import rules
-from quantopt.optimizers.rms import CORRECTED_RMS_STATE
 from quantopt.state import DescentState, UpdateTraceState
 
 _RULES: dict[type, rules.Rule] = {
     **{cls: rule for cls, rule in rules.BY_STATE_CLASS.items() if rule.moments},
-    optax.ScaleByLionState: rules.Lion(),
-    optax.TraceState: rules.Momentum(),
-    optax.ScaleByAdamState: rules.Adam(),
-    optax.ScaleByBeliefState: rules.Adam(belief=True),
-    optax.ScaleByAmsgradState: rules.Adam(amsgrad=True),
-    optax.ScaleByRmsState: rules.Rms(),
-    CORRECTED_RMS_STATE: rules.Rms(),
-    optax.ScaleByRssState: rules.Rms(adagrad=True),
-    optax.contrib.ScaleByAdemamixState: rules.Ademamix(),
-    optax.contrib.MuonState: rules.Average(),
+    **{cls: known.rule for cls, known in OPTAX_STATES.items() if known.rule},
 }
 _MOMENTS = {cls: tuple(rule.moments) for cls, rule in _RULES.items()}
 Moments = Callable[[KeyPath], Sequence[Any]]

@@ -10,6 +10,7 @@ import optax
 from jax.typing import ArrayLike
 
 from quantopt._engine import checks
+from quantopt._engine.optax_states import CORRECTED_RMS_STATE
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.placement import Shardings
 from quantopt._engine.scalars import RateAndDecay
@@ -27,10 +28,6 @@ from quantopt.optimizers.stages import (
     plain_step,
     with_scaling,
 )
-
-# Optax does not export the state class of RMSprop with bias correction. Making a real one here
-# would start JAX's back end on import, before the user has configured it.
-CORRECTED_RMS_STATE = type(jax.eval_shape(optax.scale_by_rms(bias_correction=True).init, ()))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,11 +12,11 @@ import optax
 
 from quantopt._engine import checks, links
 from quantopt._engine.moments import decode_fields, is_field, is_ours, shapes_by_path
+from quantopt._engine.optax_states import OPTAX_STATES, FieldKind
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.storage import CONVERT, FLOAT, Codec, Storage
 from quantopt.ops import rules
 from quantopt.state import SignedField
-from quantopt.training.fields import FUSED, KNOWN, FieldKind
 
 Fields = Mapping[type, Mapping[str, FieldKind]]
 
@@ -114,15 +114,18 @@ def _with_known(fields: Fields) -> Fields:
                     f"fields has {name!r}: {kind!r} for {cls.__name__}. Give one of its fields, "
                     f"{list(cls._fields)}, and one of {choices}."
                 )
-    return KNOWN | {cls: KNOWN.get(cls, {}) | dict(kinds) for cls, kinds in fields.items()}
+    known = {cls: each.fields for cls, each in OPTAX_STATES.items()}
+    return known | {cls: known.get(cls, {}) | dict(kinds) for cls, kinds in fields.items()}
 
 
 def _check_met(met: set[type], fields: Fields) -> None:
     if absent := [cls.__name__ for cls in fields if cls not in met]:
         raise ValueError(f"fields describes {absent}, which the state of tx does not hold.")
-    for cls in met & FUSED.keys():
+    for cls in met & OPTAX_STATES.keys():
+        if not (names := OPTAX_STATES[cls].optimizers):
+            continue
         warnings.warn(
-            f"quantize_state found Optax's {cls.__name__}. If the optimizer is {FUSED[cls]}, "
+            f"quantize_state found Optax's {cls.__name__}. If the optimizer is {names}, "
             "quantopt has a fused one of that name, which is faster and more accurate.",
             stacklevel=3,
         )
