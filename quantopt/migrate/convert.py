@@ -18,7 +18,7 @@ from quantopt._engine.storage import encode_moments
 from quantopt._inspect import validity
 from quantopt._trees import Flat
 from quantopt.clipping import HISTORY, PercentileState
-from quantopt.migrate import meaning
+from quantopt.migrate import same_moments
 from quantopt.migrate.bitsandbytes_state import Rearrange, SavedState
 from quantopt.ops import rules
 from quantopt.state import DescentState, UpdateTraceState
@@ -174,13 +174,15 @@ class _Converter:
                         counts.for_moments(link),
                     )
                 if names and _MOMENTS.get(type(link)) == names:
-                    meaning.check_family(
+                    same_moments.check_family(
                         link,
                         new,
                         _RULES,
                         ends_chain=len(fresh_links) > 1 and new is fresh_links[-1],
                     )
-                    meaning.check_same(link, new, ends_chain=len(links) > 1 and link is links[-1])
+                    same_moments.check_same(
+                        link, new, ends_chain=len(links) > 1 and link is links[-1]
+                    )
                     written = self._write(new, self._reader(waiting.pop(i), new))
                     return _with_count(written, counts.for_moments(link))
                 if not names and type(link) is type(new):
