@@ -15,6 +15,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from kernel_cases import normal
 
 import quantopt
 from quantopt.ops import rules
@@ -133,11 +134,6 @@ def each_case(cases):
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 each_codec = pytest.mark.parametrize("codec", CODECS)
 each_path = pytest.mark.parametrize("path", PATHS)
-
-
-def normal(shape, seed=0, dtype=np.float32):
-    """Returns seeded noise, as a NumPy array so that making it compiles nothing."""
-    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 
 
 def make_params():
@@ -259,7 +255,8 @@ def assert_identical(actual, expected):
 
 def in_new_process(script, **env):
     """Runs Python source that may import this module, and returns what it printed."""
-    search = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    here = Path(__file__).parent
+    search = [str(here), str(here.parent / "tools"), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(search), "JAX_PLATFORMS": "cpu"} | env
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -22,4 +22,4 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quantopt")
 
-pytest.register_assert_rewrite("cases")
+pytest.register_assert_rewrite("cases", "kernel_cases")

@@ -22,6 +22,7 @@ from typing import Any
 import hlo_traffic
 import jax
 import jax.numpy as jnp
+import kernel_cases
 import llama
 import numpy as np
 import optax
@@ -36,9 +37,6 @@ from quantopt.ops.codec.layout import Layout
 from quantopt.ops.operands import Operands, SharedScalars
 from quantopt.ops.outputs import Parameter, Update
 from quantopt.ops.step import StepSpec
-
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-import kernel_cases
 
 Check = tuple[str, str, Callable[[], str]]
 """A card, what is checked, and a function that raises or returns the figures."""

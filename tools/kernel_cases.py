@@ -6,7 +6,6 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from cases import normal
 
 from quantopt.ops import rules
 from quantopt.ops.backends import xla
@@ -42,6 +41,11 @@ SCALARS = {
     rules.Momentum: [0.9, 1.0],
     rules.Adam: [0.9, 0.1, 0.99, 0.01, 1.5, 0.1, 2.0, 1e-6, 1e-3, 1e-5, 1.2],
 }
+
+
+def normal(shape, seed=0, dtype=np.float32):
+    """Returns seeded noise, as a NumPy array so that making it compiles nothing."""
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 
 
 def operands(rule, shape, block_size, dtype=jnp.float32, bits=8):
