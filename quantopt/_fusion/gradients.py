@@ -32,14 +32,15 @@ class Totals(NamedTuple):
     squares: jax.Array
     finite: jax.Array
 
-    @classmethod
-    def of(cls, grad: jax.Array) -> Totals:
-        """Reduces a gradient, or a part of one."""
-        return cls(reductions.sum_of_squares(grad), jnp.isfinite(grad).all())
-
     def joined(self) -> Totals:
         """Returns the totals of a whole, from arrays of those of its parts."""
         return Totals(self.squares.sum(), self.finite.all())
+
+
+@jax.jit
+def totals_of(grad: jax.Array) -> Totals:
+    """Reduces a gradient, or a part of one."""
+    return Totals(reductions.sum_of_squares(grad), jnp.isfinite(grad).all())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -80,6 +80,9 @@ class _Readers:
         self._results: dict[int, dict[int, Any]] = collections.defaultdict(dict)
         self._readers: dict[int, list[Any]] = collections.defaultdict(list)
         self._signals: dict[int, list[jax.Array]] = {}
+        self._smallest = functools.cache(
+            lambda eqn: min(x.size for x in self._results[eqn].values())
+        )
         for step, arrays in enumerate(needs):
             for array in arrays:
                 self._reach(array, 1 << step)
@@ -102,7 +105,11 @@ class _Readers:
             parts = [id(eqn)] if eqn.primitive.name in _INDIVISIBLE else self._results[id(eqn)]
             return all(self._waiting[part] >> step & 1 for part in parts)
 
-        readers = self._readers[id(weight)]
+        def is_cheap(eqn: Any) -> bool:
+            """Waiting can cost a copy of a result, which must be less than two of the weight."""
+            return self._smallest(id(eqn)) <= 2 * weight.size
+
+        readers = filter(is_cheap, self._readers[id(weight)])
         return [signal for eqn in readers if not is_awaited(eqn) for signal in self._signal(eqn)]
 
     def _signal(self, eqn: Any) -> list[jax.Array]:
@@ -116,6 +123,7 @@ class _Readers:
         return self._signals[id(eqn)]
 
 
+@jax.jit
 def _sample(value: jax.Array) -> jax.Array:
     if not jax.typeof(value).sharding.mesh.explicit_axes:  # Those cannot be sliced.
         value = lax.slice(value, [0] * value.ndim, [1] * value.ndim)

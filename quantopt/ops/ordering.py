@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -43,6 +44,9 @@ def after(earlier: Sequence[jax.Array], x: jax.Array) -> jax.Array:
     """
     if jax.default_backend() != "cpu" or not isinstance(x, jax.core.Tracer):
         return x
-    for array in earlier:
-        x *= (~(array.max(initial=0).astype(jnp.float32) > np.inf)).astype(x.dtype)
-    return x
+    return functools.reduce(_after_one, earlier, x)
+
+
+@jax.jit
+def _after_one(x: jax.Array, earlier: jax.Array) -> jax.Array:
+    return x * (~(earlier.max(initial=0).astype(jnp.float32) > np.inf)).astype(x.dtype)

@@ -11,7 +11,7 @@ from jax.extend import core
 
 from quantopt._fusion import facts, jaxprs, match, origins
 from quantopt._fusion.backward.trace import BackwardPass, Loss
-from quantopt._fusion.gradients import Scale, Totals
+from quantopt._fusion.gradients import Scale, Totals, totals_of
 from quantopt._fusion.jaxprs import Equation, Graph
 from quantopt._fusion.primitive import as_operands, operation_of
 from quantopt._fusion.rewrite import Rewrite
@@ -68,7 +68,7 @@ class Schedule:
                 facts.add(grad, totals)
             return dataclasses.replace(rewrite, arguments=(grads, *rewrite.arguments[1:])).apply()
 
-        totals = list(map(_totals_type, avals))
+        totals = [Totals(*totals_of.trace(aval).jaxpr.out_avals) for aval in avals]
         jaxpr, shapes = jax.make_jaxpr(apply, return_shape=True)(rewrite.arguments[0], totals)
         self.update, self.out_tree = Graph(jaxpr), jax.tree.structure(shapes)
         self.stacks = {n: found for n in range(len(avals)) if (found := self.backward.stack(n))}
@@ -144,10 +144,3 @@ class Schedule:
         if x.metas and x.layout.axis <= self.stacks[leaf].axis:
             return "its blocks of codes span several layers"
         return ""
-
-
-_reduce = jax.jit(Totals.of)
-
-
-def _totals_type(grad: Any) -> Totals:
-    return Totals(*_reduce.trace(grad).jaxpr.out_avals)

@@ -14,7 +14,7 @@ from quantopt._fusion import jaxprs
 from quantopt._fusion.backward.plan import IN_SCAN, WHEN_READY, Schedule
 from quantopt._fusion.backward.scans import StackStep, run_scan
 from quantopt._fusion.backward.trace import BackwardPass, Stack
-from quantopt._fusion.gradients import Totals
+from quantopt._fusion.gradients import Totals, totals_of
 from quantopt._fusion.history import WeightOrder
 from quantopt._fusion.jaxprs import Equation, Evaluation
 from quantopt._fusion.primitive import as_operands, path_of
@@ -108,7 +108,7 @@ def _backward(
             for n, var in enumerate(backward.grads)
         ]
     )
-    return _Gradients(grads, [found.get(n) or Totals.of(g) for n, g in enumerate(grads)], stepped)
+    return _Gradients(grads, [found.get(n) or totals_of(g) for n, g in enumerate(grads)], stepped)
 
 
 def _in_order(schedule: Schedule, grads: optax.Updates) -> jaxprs.Run:

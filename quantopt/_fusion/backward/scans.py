@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from jax import lax
 from jax.extend import core
 
 from quantopt._fusion.backward.trace import Stack, counts_of, order_of
-from quantopt._fusion.gradients import Totals
+from quantopt._fusion.gradients import Totals, totals_of
 from quantopt._fusion.rounding import Stepped
 from quantopt._fusion.step import Step
 from quantopt.ops.operands import Operands
@@ -49,6 +50,11 @@ def run_scan(stacks: dict[int, Stack], steps: dict[int, StackStep], operands: li
     others = {n: x for n, x in enumerate(operands) if n >= first and n not in taken}
     reduced = {stack.result for stack in stacks.values()}
 
+    # Only the scalars are read from outside the loop.
+    shared = {
+        leaf: StackStep(step, x.map_values(lambda _: None)) for leaf, (step, x) in steps.items()
+    }
+
     def body(carry: tuple[Any, dict[int, Stepped]], xs: Any) -> Any:
         (state, held), (i, slices) = carry, xs
         layers = {leaf: _layer_of(held[leaf], i, stacks[leaf].axis) for leaf in steps}
@@ -61,11 +67,11 @@ def run_scan(stacks: dict[int, Stack], steps: dict[int, StackStep], operands: li
         results, layers = barrier((results, layers))
         grads = {leaf: _as_leaf(results[stack.result], stack) for leaf, stack in stacks.items()}
         new = {
-            leaf: _put(held[leaf], _step(step, layers[leaf], grads[leaf], i), i, stacks[leaf].axis)
-            for leaf, step in steps.items()
+            leaf: _put(held[leaf], _step(*step, layers[leaf], grads[leaf], i), i, stacks[leaf].axis)
+            for leaf, step in shared.items()
         }
         stacked = [None if n in reduced else y for n, y in enumerate(results) if n >= carries]
-        return (results[:carries], new), (stacked, jax.tree.map(Totals.of, grads))
+        return (results[:carries], new), (stacked, jax.tree.map(totals_of, grads))
 
     held = {
         leaf: Stepped(x.moments, x.metas, param=x.param, correction=x.correction)
@@ -82,12 +88,28 @@ def run_scan(stacks: dict[int, Stack], steps: dict[int, StackStep], operands: li
     return Scanned([*state, *stacked], totals, stepped)
 
 
+# These three are jitted so that stacks of one shape share a trace.
+@functools.partial(jax.jit, static_argnums=2)
 def _layer_of(arrays: Stepped, i: jax.Array, axis: int) -> Stepped:
     return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i, 1, axis), arrays)
 
 
+@functools.partial(jax.jit, static_argnums=3)
 def _put(arrays: Stepped, layer: Stepped, i: jax.Array, axis: int) -> Stepped:
     return jax.tree.map(lambda x, y: lax.dynamic_update_slice_in_dim(x, y, i, axis), arrays, layer)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _step(step: Step, whole: Operands, layer: Stepped, grad: jax.Array, i: jax.Array) -> Stepped:
+    x = whole._replace(
+        grad=grad,
+        param=layer.param,
+        moments=layer.moments,
+        metas=layer.metas,
+        correction=layer.correction,
+        seed=i * np.uint32(grad.size % 2**32) + jnp.asarray(whole.seed),
+    )
+    return step(x)
 
 
 def _as_leaf(grad: jax.Array, stack: Stack) -> jax.Array:
@@ -96,15 +118,3 @@ def _as_leaf(grad: jax.Array, stack: Stack) -> jax.Array:
     for eqn in stack.after:
         grad = grad.astype(eqn.params.get("new_dtype", grad.dtype))
     return grad
-
-
-def _step(whole: StackStep, layer: Stepped, grad: jax.Array, i: jax.Array) -> Stepped:
-    x = whole.x._replace(
-        grad=grad,
-        param=layer.param,
-        moments=layer.moments,
-        metas=layer.metas,
-        correction=layer.correction,
-        seed=i * np.uint32(grad.size % 2**32) + jnp.asarray(whole.x.seed),
-    )
-    return whole.step(x)
