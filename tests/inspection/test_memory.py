@@ -1,6 +1,5 @@
 """What state and compiled steps take, by XLA's own accounting, and the reports about them."""
 
-import math
 import types
 
 import flax.linen as nn
@@ -8,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+import shapes
 from cases import CORE, each_case, step
+from recipes import nbytes
 
 import quantopt
 
@@ -17,22 +18,8 @@ def spec(*shape, dtype=jnp.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def nbytes(tree):
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def gpt2(width=768, layers=12):
-    def dense(rows, columns):
-        return {"kernel": spec(rows, columns), "bias": spec(columns)}
-
-    norm = {"scale": spec(width), "bias": spec(width)}
-    layer = {
-        "norms": [norm, norm],
-        "attention": [dense(width, 3 * width), dense(width, width)],
-        "mlp": [dense(width, 4 * width), dense(4 * width, width)],
-    }
-    embeddings = {"tokens": spec(50257, width), "positions": spec(1024, width)}
-    return embeddings | {"layers": [layer] * layers, "norm": norm}
+def gpt2():
+    return [spec(*shape) for shape in shapes.gpt2()]
 
 
 @pytest.mark.parametrize(("codec", "least", "most"), [("8bit", 1, 1.06), ("4bit", 0.5, 0.6)])
@@ -88,17 +75,6 @@ class Transformer(nn.Module):
         return nn.Dense(256)(x)
 
 
-# Through `update`, the kernel needs each gradient written out, where Optax fuses some into its
-# step. In so shallow a model that is much of the saving. These cases keep at least this share.
-FLOORS = {
-    "sgd-tiny-mlp-clipped": 0.48,
-    "sgd-tiny-mlp-plain": 0.5,
-    "sgd-tiny-transformer-plain": 0.74,
-    "sgd-usual-transformer-plain": 0.87,
-    "adamw-tiny-mlp-plain": 0.74,
-}
-
-
 def train_step_bytes(model, tx, batch):
     """Returns the bytes that a compiled, donated train step needs, and those of its state."""
     tokens = spec(*batch, dtype=jnp.int32)
@@ -123,7 +99,7 @@ def train_step_bytes(model, tx, batch):
 @pytest.mark.parametrize("model", [Mlp(), Transformer()], ids=["mlp", "transformer"])
 @pytest.mark.parametrize("batch", [(2, 32), (16, 128)], ids=["tiny", "usual"])
 @each_case(CORE)
-def test_a_train_step_keeps_the_saving(case, batch, model, clip, record_property, request):
+def test_a_train_step_keeps_the_saving(case, batch, model, clip, record_property):
     before = [optax.clip_by_global_norm(1.0)] if clip else []
     (ours, our_state), (twin, twin_state) = (
         train_step_bytes(model, optax.chain(*before, tx), batch)
@@ -132,7 +108,7 @@ def test_a_train_step_keeps_the_saving(case, batch, model, clip, record_property
     assert our_state < 0.3 * twin_state
     kept = (twin - ours) / (twin_state - our_state)
     record_property("share_of_saving_kept", kept)
-    assert kept >= FLOORS.get(request.node.callspec.id, 0.9)
+    assert kept >= 0.9
 
 
 def test_memory_report_counts_each_leaf():
@@ -171,7 +147,7 @@ def test_memory_report_of_a_large_model_fits_a_screen():
     lines = str(report).splitlines()
     assert len(report.leaves) == 148
     assert len(lines) < 25
-    assert lines[1].startswith("tokens")
+    assert "(50257, 768)" in lines[1]
     assert sum(int(line.split()[-1].replace(",", "")) for line in lines[1:-1]) == sum(
         leaf.nbytes for leaf in report.leaves
     )
