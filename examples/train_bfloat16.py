@@ -1,7 +1,8 @@
 """Train the example model with bfloat16 weights, at a rate whose steps bfloat16 cannot hold.
 
 Three runs see the same batches: float32 throughout, bfloat16 weights, and bfloat16 weights with
-8-bit state and stochastic rounding. Each computes its loss in float32, so only storage differs.
+quantopt, which rounds them stochastically. Each computes its loss in float32, so only storage
+differs.
 """
 
 from __future__ import annotations
@@ -52,14 +53,12 @@ def main() -> None:
 
     corpus = lm.Corpus.of(lm.default_text())
     twin = optax.lion(args.rate, weight_decay=0.1)
-    ours = optax.chain(
-        quantopt.lion8bit(args.rate, weight_decay=0.1), quantopt.round_stochastically()
-    )
+    ours = quantopt.lion8bit(args.rate, weight_decay=0.1)
     print(f"{'':44}{'held-out loss':>14}{'bytes a parameter':>19}")
     for name, tx, dtype in [
         ("float32, optax.lion", twin, jnp.float32),
         ("bfloat16, optax.lion", twin, jnp.bfloat16),
-        ("bfloat16, lion8bit and round_stochastically", ours, jnp.bfloat16),
+        ("bfloat16, quantopt.lion8bit", ours, jnp.bfloat16),
     ]:
         loss, nbytes = train(tx, dtype, corpus, args.steps, args.seed)
         print(f"{name:44}{loss:14.4f}{nbytes:19.2f}", flush=True)

@@ -71,7 +71,7 @@ def make_optimizers(name: str, steps: int) -> dict[str, optax.GradientTransforma
     rate = optax.warmup_cosine_decay_schedule(0.0, peak, int(WARMUP_FRACTION * steps), steps)
     ours = optax.chain(quantopt.clip_by_global_norm(1.0), getattr(quantopt, name)(rate, **options))
     twin = optax.chain(optax.clip_by_global_norm(1.0), getattr(optax, family)(rate, **options))
-    return {f"quantopt.{name}": quantopt.in_place(ours), f"optax.{family}": twin}
+    return {f"quantopt.{name}": ours, f"optax.{family}": twin}
 
 
 def print_results(runs: list[Run], model: lm.Transformer, corpus: lm.Corpus) -> None:

@@ -80,8 +80,10 @@ def emulated(sample: bool) -> Iterator[Check]:
 
     pairs = [(name, k) for name, card in CARDS.items() for k in gpu_kernels.kernels_for(card)]
     steps = [step for r in rules.ALL for step in zip(*kernel_cases.steps_of(r), strict=True)]
+    moves = list(zip(*kernel_cases.moves_of(rules.Adam()), strict=True))
     if sample:
         pairs, steps = [pair for pair in pairs if pair[0] in ("H100", "T4")], steps[15::41]
+    steps += moves[1:3] if sample else moves
     for (name, kernel), (spec, x) in zip(itertools.cycle(pairs), steps):
         stored = f"{x.layout.bits} bits" if x.metas else "floats"
         label = f"{kernel.kernel}: {spec.rule.name}, {stored}, {x.grad.dtype}{list(x.grad.shape)}"
@@ -125,7 +127,7 @@ def through_xla(sample: bool) -> Iterator[Check]:
 
     def check(shape: tuple[int, ...]) -> str:
         param = Spec(shape, jnp.float32)
-        compiled = compile_step(T4, quantopt.in_place(quantopt.adamw8bit(1e-3)), param)
+        compiled = compile_step(T4, quantopt.adamw8bit(1e-3), param)
         traffic = hlo_traffic.count(compiled.as_text())
         temporaries = compiled.memory_analysis().temp_size_in_bytes / 1e6
         figures = f"{traffic.launches} launches, {traffic.nbytes / param.size:.1f} bytes a value"
@@ -136,11 +138,11 @@ def through_xla(sample: bool) -> Iterator[Check]:
 
 
 def in_place(sample: bool) -> Iterator[Check]:
-    """Temporaries under in_place, over the parameters' bytes."""
+    """Temporaries of a donated step, over the parameters' bytes."""
 
-    def check(recipe: str, trainer: str) -> str:
+    def check(recipe: str, trainer: str, dtype: str) -> str:
         shapes = {"a": (4096, 4096), "b": (8192, 2048), "c": (64,)}
-        params = {key: Spec(shape, jnp.bfloat16) for key, shape in shapes.items()}
+        params = {key: Spec(shape, dtype) for key, shape in shapes.items()}
         step, *args = TRAINERS[trainer](RECIPES[recipe](), params)
         with aimed_at(H100):
             memory = step.lower(*place(H100, args)).compile().memory_analysis()
@@ -150,14 +152,15 @@ def in_place(sample: bool) -> Iterator[Check]:
     def check_paged(recipe: str) -> str:
         layers = [Spec(shape, jnp.float32) for shape in LAYER * 4]
         params = {"a": layers, "b": layers, "c": layers[-1]}
-        compiled = compile_step(H100, quantopt.in_place(RECIPES[recipe](paged=True)), params, True)
+        compiled = compile_step(H100, RECIPES[recipe](paged=True), params, True)
         leaf = nbytes(jax.eval_shape(quantopt.adamw8bit(1.0).init, layers[2]))
         leaves = compiled.memory_analysis().temp_size_in_bytes / leaf
         return require(leaves < 2.1, f"{leaves:.2f} times the largest leaf's state")
 
     for recipe in ["everything"] if sample else RECIPES:
-        for trainer in ["TrainState"] if sample else TRAINERS:
-            yield "H100", f"{recipe}, {trainer}", functools.partial(check, recipe, trainer)
+        ways = list(itertools.product(TRAINERS, ["bfloat16", "float32"]))
+        for way in ways[:1] if sample else ways:
+            yield "H100", ", ".join([recipe, *way]), functools.partial(check, recipe, *way)
         yield "H100", f"{recipe}, paged", functools.partial(check_paged, recipe)
 
 
@@ -166,7 +169,7 @@ def large_model(sample: bool) -> Iterator[Check]:
 
     def compile_time(card: Card) -> str:
         seconds = []
-        for tx in optax.adamw(1e-3), quantopt.in_place(quantopt.adamw8bit(1e-3)):
+        for tx in optax.adamw(1e-3), quantopt.adamw8bit(1e-3):
             start = time.perf_counter()
             compile_step(card, tx, llama.LLAMA_8B.unrolled_shapes())
             seconds.append(time.perf_counter() - start)

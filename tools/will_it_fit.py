@@ -47,20 +47,19 @@ def recipes() -> dict[str, Recipe]:
     """Returns each way to train with AdamW, by name. All clip but the one that says otherwise."""
     clip, theirs = quantopt.clip_by_global_norm(1.0), optax.clip_by_global_norm(1.0)
     twin, adamw = optax.chain(theirs, optax.adamw(RATE)), quantopt.adamw8bit(RATE)
-    rounded = optax.chain(adamw, quantopt.round_stochastically())
-    clipped = optax.chain(clip, rounded)
-    four = optax.chain(clip, quantopt.adamw(RATE, codec="4bit"), quantopt.round_stochastically())
+    clipped = optax.chain(clip, adamw)
+    four = optax.chain(clip, quantopt.adamw(RATE, codec="4bit"))
     master = optax.chain(clip, adamw, quantopt.master_weights())
 
     def accumulating(**options: Any) -> Any:
-        return quantopt.in_place(quantopt.accumulate(clipped, MICRO_BATCHES, **options))
+        return quantopt.accumulate(clipped, MICRO_BATCHES, **options)
 
     return {
         "optax": Recipe("`optax.adamw`, whose moments are bfloat16", twin),
         "swap": Recipe("`adamw8bit` swapped in", optax.chain(theirs, adamw)),
-        "in_place": Recipe("`in_place`, with stochastic rounding", quantopt.in_place(clipped)),
+        "in_place": Recipe("With `quantopt.clip_by_global_norm` too", clipped),
         "backward": Recipe("`step_in_backward`", clipped, True),
-        "unclipped": Recipe("`step_in_backward`, with no clipping", rounded, True),
+        "unclipped": Recipe("`step_in_backward`, with no clipping", adamw, True),
         "4bit": Recipe("`step_in_backward`, at 4 bits", four, True),
         "master": Recipe("`step_in_backward`, with `master_weights`", master, True),
         "multisteps": Recipe("`optax.MultiSteps`, k = 4", optax.MultiSteps(twin, MICRO_BATCHES)),
