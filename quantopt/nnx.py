@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from quantopt._engine import checks
+from quantopt._fusion import jaxprs
 from quantopt.training import backward
 from quantopt.training.explain import BackwardPlan
 
@@ -66,32 +67,45 @@ class BackwardStep:
             )
         graph, variables = nnx.split((model, args))
 
-        def loss(params: Any) -> tuple[jax.Array, Any]:
+        def forward(params: Any) -> tuple[jax.Array, Any, dict[Any, Any], dict[Any, Any]]:
+            """Also returns the trained variables that it has assigned to, and the others."""
             copy, given = nnx.merge(graph, variables, copy=True)
             nnx.update(copy, params)
-            before = _by_key(nnx.state((copy, given)))
-            trained = _by_key(nnx.state(copy, optimizer.wrt))
+            before = {key: jax.tree.leaves(v) for key, v in _variables((copy, given)).items()}
             value, aux = backward.loss_and_aux(self.loss_fn(copy, *given), self.has_aux)
-            for key, now in _by_key(nnx.state(copy, optimizer.wrt)).items():
-                if not _same(now, trained.get(key)):
-                    raise ValueError(
-                        f"loss_fn sets {'.'.join(map(str, key))}, which the optimizer steps too. "
-                        "Change it before the step, or leave it out of the optimizer's wrt."
-                    )
-            after = nnx.state((copy, given))
-            same = {key for key, now in _by_key(after).items() if _same(now, before.get(key))}
-            changed = [pair for pair in nnx.to_flat_state(after) if pair[0] not in same]
-            return value, (aux, nnx.from_flat_state(changed))
+            changed = {
+                key: variable
+                for key, variable in _variables((copy, given)).items()
+                if not _same(jax.tree.leaves(variable), before.get(key))
+            }
+            trained = [(0, *key) for key in _variables(copy, optimizer.wrt)]
+            return value, aux, {key: changed.pop(key) for key in trained if key in changed}, changed
+
+        def loss(params: Any) -> tuple[jax.Array, Any]:
+            value, aux, trained, others = forward(params)
+            if trained:  # NNX's own scan and remat assign each weight to itself.
+                _check_unchanged(lambda params: list(forward(params)[2].values()), params, trained)
+            return value, (aux, nnx.from_flat_state(others))
 
         params = nnx.as_pure(nnx.state(model, optimizer.wrt))
         return backward.step_in_backward(loss, optimizer.tx, has_aux=True), params
 
 
-def _by_key(state: Any) -> dict[Any, list[Any]]:
-    """Returns the arrays that each variable holds now, which a later assignment does not change."""
+def _variables(node: Any, which: Any = ...) -> dict[Any, Any]:
     from flax import nnx
 
-    return {key: jax.tree.leaves(variable) for key, variable in nnx.to_flat_state(state)}
+    return dict(nnx.to_flat_state(nnx.state(node, which)))
+
+
+def _check_unchanged(assigned: Callable[[Any], Any], params: Any, names: dict[Any, Any]) -> None:
+    """Raises if a weight gets a new value in the forward pass, which its step would overwrite."""
+    graph = jaxprs.Graph(jax.make_jaxpr(assigned)(params))
+    for key, atom in zip(names, graph.jaxpr.outvars, strict=True):
+        if jaxprs.is_computed(graph, atom):
+            raise ValueError(
+                f"loss_fn sets {'.'.join(map(str, key[1:]))}, which the optimizer steps too. "
+                "Change it before the step, or leave it out of the optimizer's wrt."
+            )
 
 
 def _same(now: list[Any], before: list[Any] | None) -> bool:

@@ -31,7 +31,8 @@ class Model(nnx.Module):
         )
 
     def __call__(self, x):
-        return nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry)(self.first(x), self.stack)
+        layers = nnx.scan(nnx.remat(lambda x, block: block(x)), out_axes=nnx.Carry)
+        return layers(self.first(x), self.stack)
 
 
 def loss_fn(model, x, rngs, average):
@@ -78,6 +79,7 @@ def test_dropout_batch_norm_and_arguments_are_kept(wrt):
 
 
 def test_misuse_is_named():
+    @nnx.remat
     def setting(model, x):
         model.kernel[...] *= 2
         return model(x).sum()

@@ -17,12 +17,13 @@ from jax import lax
 from jax.tree_util import KeyPath
 
 from quantopt._fusion.gradients import as_product
+from quantopt._fusion.jaxprs import VIEWS
 from quantopt._trees import Flat
 from quantopt.ops.ordering import after
 from quantopt.ops.sharding import varying_axes
 
 _SMALL = 1 << 14  # A weight of fewer values is copied faster than it is waited for.
-_VIEWS = ("transpose", "reshape", "convert_element_type", "sharding_constraint", "copy")
+_VIEWS = (*VIEWS, "reshape", "convert_element_type")
 _INDIVISIBLE = ("scan", "while", "cond")  # XLA gives all their results at once.
 
 

@@ -18,6 +18,9 @@ Equation: TypeAlias = core.JaxprEqn
 Run = Callable[[Equation, list[Any]], Sequence[Any]]
 """Takes an equation and the values of its inputs, and returns those of its outputs."""
 
+VIEWS = ("transpose", "sharding_constraint", "copy")
+"""The primitives that change no value."""
+
 
 def variables(atoms: Iterable[Any]) -> set[core.Var]:
     """Leaves out the literals, which cannot be hashed."""
@@ -50,7 +53,7 @@ def holds(eqn: Equation, *names: str) -> bool:
 class Graph:
     """A jaxpr, with the equation that defines each variable and those that read it."""
 
-    def __init__(self, jaxpr: core.ClosedJaxpr) -> None:
+    def __init__(self, jaxpr: Any) -> None:
         self.jaxpr = jaxpr
         self._sources = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
         self._readers: dict[core.Var, list[Equation]] = collections.defaultdict(list)
@@ -82,6 +85,31 @@ class Graph:
             if reads(eqn.invars, found):
                 found.update(eqn.outvars)
         return found
+
+
+def is_computed(graph: Graph, atom: Any) -> bool:
+    """Whether a value is made by arithmetic, and is no input that has only been passed along.
+
+    It follows values through calls and scans, whose bodies have their inputs and outputs in the
+    same order. What it cannot follow counts as passed along.
+    """
+
+    def origin(graph: Graph, atom: Any) -> Any:
+        while (eqn := graph.source(atom)) is not None:
+            bodies, number = list(core.jaxprs_in_params(eqn.params)), 0
+            if bodies:
+                if len(bodies) > 1 or len(bodies[0].invars) != len(eqn.invars):
+                    return atom
+                inner = origin(Graph(bodies[0]), bodies[0].outvars[eqn.outvars.index(atom)])
+                if inner not in bodies[0].invars:
+                    return None if inner is None else atom
+                number = bodies[0].invars.index(inner)
+            elif eqn.primitive.name not in (*VIEWS, "reshard", "pvary", "name"):
+                return None
+            atom = eqn.invars[number]
+        return atom if isinstance(atom, core.Var) else None
+
+    return origin(graph, atom) is None
 
 
 def rebind(eqn: Equation, operands: list[Any]) -> Sequence[Any]:

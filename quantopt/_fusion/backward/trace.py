@@ -11,13 +11,12 @@ import jax
 import jax.numpy as jnp
 
 from quantopt._fusion import jaxprs
-from quantopt._fusion.jaxprs import Equation, Graph
+from quantopt._fusion.jaxprs import VIEWS, Equation, Graph
 
 Loss = Callable[[Any], tuple[jax.Array, Any]]
 """Takes the parameters, and returns the loss and anything else."""
 
-# What may stand between a stack and its scan, since it can be done to a layer as well.
-_VIEWS = ("transpose", "sharding_constraint", "copy")
+# This and the views may stand between a stack and its scan, since a layer can take them as well.
 _CAST = "convert_element_type"
 
 
@@ -72,8 +71,8 @@ class BackwardPass:
         # Who reads each variable, perhaps through views, and as which of its operands.
         self._viewers: dict[Any, list[tuple[Equation, int]]] = collections.defaultdict(list)
         for eqn in jaxpr.eqns:
-            for i, atom in enumerate(eqn.invars if eqn.primitive.name not in _VIEWS else ()):
-                self._viewers[id(self._trace_back(atom, _VIEWS)[0])].append((eqn, i))
+            for i, atom in enumerate(eqn.invars if eqn.primitive.name not in VIEWS else ()):
+                self._viewers[id(self._trace_back(atom, VIEWS)[0])].append((eqn, i))
 
     @functools.cached_property
     def can_repeat(self) -> bool:
@@ -97,7 +96,7 @@ class BackwardPass:
 
     def stack(self, leaf: int) -> Stack | None:
         """Returns how a scan gives this leaf's gradient, if one does and nothing else reads it."""
-        var, after = self._trace_back(self.grads[leaf], (*_VIEWS, _CAST))
+        var, after = self._trace_back(self.grads[leaf], (*VIEWS, _CAST))
         chain = [var, *(eqn.outvars[0] for eqn in after)]
         uses = (len(self.graph.readers(each)) + self._outputs[id(each)] for each in chain)
         if not self._is_stacked(var) or any(count != 1 for count in uses):
@@ -107,13 +106,13 @@ class BackwardPass:
         axis, inputs = order_of(after, rank).index(0), {}
         for eqn, i in self._viewers[id(self.graph.jaxpr.invars[leaf])]:
             if eqn is scan and i >= sum(self._counts(scan)):
-                inputs[i] = order_of(self._trace_back(scan.invars[i], _VIEWS)[1], rank)
+                inputs[i] = order_of(self._trace_back(scan.invars[i], VIEWS)[1], rank)
         inputs = {i: order for i, order in inputs.items() if order[0] == axis}
         return Stack(scan, self._numbers[var], after, axis, inputs)
 
     def obstacle(self, leaf: int) -> str:
         """For a leaf that is no :meth:`stack`, returns why its gradient comes late, if it does."""
-        eqn = self.graph.source(self._trace_back(self.grads[leaf], (*_VIEWS, _CAST))[0])
+        eqn = self.graph.source(self._trace_back(self.grads[leaf], (*VIEWS, _CAST))[0])
         if eqn is None or 0 in self.grads[leaf].aval.shape:
             return ""
         name = eqn.primitive.name
