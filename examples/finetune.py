@@ -32,39 +32,41 @@ except ModuleNotFoundError as error:
     sys.exit(f'This example needs {error.name}. Install it with: pip install ".[examples]"')
 
 HELD_OUT_WINDOWS = 8
-Loss = Callable[[Any, jax.Array], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """A dtype for the weights, a transformation, and a step that returns the loss last."""
+    """A dtype for the weights, a transformation, and a step that returns the loss."""
 
     name: str
     dtype: Any
     tx: optax.GradientTransformation
-    step: Callable[[Any, Any, jax.Array], tuple[Any, Any, jax.Array]]
+    step: Callable[[smollm.Model, nnx.Optimizer, jax.Array], jax.Array]
+
+    def start(self, graph: nnx.GraphDef, weights: Any) -> tuple[smollm.Model, nnx.Optimizer]:
+        """Returns a model with a copy of these weights, and a new optimizer for it."""
+        model = nnx.merge(graph, jax.tree.map(lambda x: jnp.array(x, self.dtype), weights))
+        return model, nnx.Optimizer(model, self.tx, wrt=nnx.Param)
 
 
-def with_optax(loss: Loss, rate: optax.Schedule) -> Recipe:
+def with_optax(rate: optax.Schedule) -> Recipe:
     """Returns the usual way."""
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate))
 
-    def step(params: Any, state: Any, tokens: jax.Array) -> tuple[Any, Any, jax.Array]:
-        value, grads = jax.value_and_grad(loss)(params, tokens)
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, value
+    def step(model: smollm.Model, optimizer: nnx.Optimizer, tokens: jax.Array) -> jax.Array:
+        loss, grads = nnx.value_and_grad(smollm.Model.loss)(model, tokens)
+        optimizer.update(model, grads)
+        return loss
 
     return Recipe("Optax, float32", jnp.float32, tx, step)
 
 
-def with_quantopt(loss: Loss, rate: optax.Schedule) -> Recipe:
+def with_quantopt(rate: optax.Schedule) -> Recipe:
     """Returns the way that takes least memory with 8-bit state."""
-    clip, adamw = quantopt.clip_by_global_norm(1.0), quantopt.adamw8bit(rate)
-    tx = optax.chain(clip, adamw, quantopt.round_stochastically())
+    tx = optax.chain(quantopt.clip_by_global_norm(1.0), quantopt.adamw8bit(rate))
 
-    def step(params: Any, state: Any, tokens: jax.Array) -> tuple[Any, Any, jax.Array]:
-        params, state, metrics = quantopt.step_in_backward(loss, tx)(params, state, tokens)
-        return params, state, metrics.loss
+    def step(model: smollm.Model, optimizer: nnx.Optimizer, tokens: jax.Array) -> jax.Array:
+        return quantopt.nnx.step_in_backward(smollm.Model.loss)(model, optimizer, tokens).loss
 
     return Recipe("quantopt, bfloat16", jnp.bfloat16, tx, step)
 
@@ -79,60 +81,68 @@ class Result:
     peak: int
 
 
-def saved_and_restored(held: tuple[Any, Any], tx: optax.GradientTransformation) -> tuple[Any, Any]:
+def save_and_restore(model: smollm.Model, optimizer: nnx.Optimizer) -> None:
     """Writes the weights and the state to disk, and reads them back as a new process would."""
+    held = nnx.state((model, optimizer))
     with tempfile.TemporaryDirectory() as folder, ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(Path(folder, "halfway"), held)
         checkpointer.wait_until_finished()
         target = jax.tree.map(ocp.utils.to_shape_dtype_struct, held)
-        params, state = checkpointer.restore(Path(folder, "halfway"), target)
-    quantopt.check_state(state, tx, params)
-    return params, state
+        nnx.update((model, optimizer), checkpointer.restore(Path(folder, "halfway"), target))
+    state, params = nnx.as_pure((optimizer.opt_state, nnx.state(model)))
+    quantopt.check_state(state, optimizer.tx, params)
 
 
-def train(
-    recipe: Recipe, start: Any, batches: np.ndarray, score: Callable[[Any], float], resume: bool
-) -> Result:
-    """Takes a step for each batch."""
-    params = jax.tree.map(lambda x: jnp.array(x, recipe.dtype), start)
-    held, losses = (params, jax.jit(recipe.tx.init)(params)), []
-    step = jax.jit(recipe.step, donate_argnums=(0, 1)).lower(*held, batches[0]).compile()
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A pretrained model, and windows of tokens to train it on and to score it by."""
+
+    graph: nnx.GraphDef
+    weights: Any
+    windows: np.ndarray
+    held_out: np.ndarray
+
+    @classmethod
+    def of(cls, model: str, text: str, tokens: int) -> Task:
+        """Loads ``model``, and cuts ``text`` into windows of this many tokens."""
+        graph, weights, ids = smollm.load(model, text)
+        windows = ids[: len(ids) // (tokens + 1) * (tokens + 1)].reshape(-1, 1, tokens + 1)
+        if len(windows) <= HELD_OUT_WINDOWS:
+            needed = (HELD_OUT_WINDOWS + 1) * (tokens + 1)
+            raise lm.TextError(
+                f"The text has {len(ids)} tokens. Give {needed} or more, or fewer --tokens."
+            )
+        held_out, rest = np.split(np.random.default_rng(0).permutation(windows), [HELD_OUT_WINDOWS])
+        return cls(graph, weights, rest, held_out)
+
+    def score(self, weights: Any) -> float:
+        """Returns the held-out loss of these weights, computed in float32."""
+        model = nnx.merge(self.graph, optax.tree.cast(weights, jnp.float32))
+        return float(
+            np.mean([nnx.jit(smollm.Model.loss)(model, window) for window in self.held_out])
+        )
+
+
+def train(recipe: Recipe, task: Task, steps: int, resume: bool = False) -> Result:
+    """Takes one window in each step."""
+    model, optimizer = recipe.start(task.graph, task.weights)
+    batches, losses = task.windows[np.arange(steps) % len(task.windows)], []
+    step = nnx.jit(recipe.step, donate_argnums=(0, 1)).lower(model, optimizer, batches[0]).compile()
     for i, batch in enumerate(tqdm(batches, recipe.name, mininterval=10, unit="step")):
-        if resume and i == len(batches) // 2:
-            held = saved_and_restored(held, recipe.tx)
-        params, state, loss = step(*held, batch)
-        held = params, state
-        losses.append(float(loss))
+        if resume and i == steps // 2:
+            save_and_restore(model, optimizer)
+        losses.append(float(step(model, optimizer, batch)))
     used = step.memory_analysis()
     kept = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
-    return Result(recipe.name, losses, score(params), kept + used.temp_size_in_bytes)
+    return Result(recipe.name, losses, task.score(nnx.state(model)), kept + used.temp_size_in_bytes)
 
 
 def compare(model: str, text: str, steps: int, tokens: int, peak_rate: float) -> list[Result]:
     """Fine-tunes ``model`` on ``text`` both ways, on one window of ``tokens`` a step."""
-    graph, start, ids = smollm.load(model, text)
-    windows = ids[: len(ids) // (tokens + 1) * (tokens + 1)].reshape(-1, 1, tokens + 1)
-    if len(windows) <= HELD_OUT_WINDOWS:
-        needed = (HELD_OUT_WINDOWS + 1) * (tokens + 1)
-        raise lm.TextError(
-            f"The text has {len(ids)} tokens. Give {needed} or more, or fewer --tokens."
-        )
-    held_out, rest = np.split(np.random.default_rng(0).permutation(windows), [HELD_OUT_WINDOWS])
-
-    def loss(params: Any, tokens: jax.Array) -> jax.Array:
-        return nnx.merge(graph, params).loss(tokens)
-
-    def score(params: Any) -> float:
-        params = optax.tree.cast(params, jnp.float32)
-        return float(np.mean([jax.jit(loss)(params, window) for window in held_out]))
-
-    print(f"Held-out loss before training: {score(start):.4f}", flush=True)
+    task = Task.of(model, text, tokens)
+    print(f"Held-out loss before training: {task.score(task.weights):.4f}", flush=True)
     rate = optax.warmup_cosine_decay_schedule(0.0, peak_rate, steps // 10, steps)
-    batches = rest[np.arange(steps) % len(rest)]
-    return [
-        train(with_optax(loss, rate), start, batches, score, resume=False),
-        train(with_quantopt(loss, rate), start, batches, score, resume=True),
-    ]
+    return [train(with_optax(rate), task, steps), train(with_quantopt(rate), task, steps, True)]
 
 
 def report(results: list[Result]) -> None:

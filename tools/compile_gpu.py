@@ -194,11 +194,14 @@ def finetune(sample: bool) -> Iterator[Check]:
         graph, shapes = nnx.split(nnx.eval_shape(lambda: smollm.Model(config, nnx.Rngs(0))))
         peaks = []
         for build in finetune.with_quantopt, finetune.with_optax:
-            recipe = build(lambda p, tokens: nnx.merge(graph, p).loss(tokens), lambda _: 1e-4)
-            cast = functools.partial(optax.tree.cast, dtype=recipe.dtype)
-            params = jax.eval_shape(cast, nnx.as_pure(shapes))
-            args = params, jax.eval_shape(recipe.tx.init, params), Spec((1, 257), jnp.int32)
-            peaks.append(peak_of(compile_donated(H100, recipe.step, args)))
+            recipe = build(lambda _: 1e-4)
+
+            def step(model: Any, optimizer: Any, tokens: jax.Array, recipe: Any = recipe) -> Any:
+                loss = recipe.step(model, optimizer, tokens)
+                return model, optimizer, loss
+
+            held = jax.eval_shape(functools.partial(recipe.start, graph), nnx.as_pure(shapes))
+            peaks.append(peak_of(compile_donated(H100, step, (*held, Spec((1, 257), jnp.int32)))))
         return f"{peaks[0] / 1e6:.0f} MB, {peaks[0] / peaks[1]:.1%} of Optax's in float32"
 
     if not sample:
