@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +19,8 @@ import quantopt
 
 RATE = 1e-4
 FAMILIES: dict[str, dict[str, Any]] = {"lion": {}, "adamw": {}, "sgd": {"momentum": 0.9}}
-PATHS = ("update", "apply_gradients")
+UNSEEN = "written out"
+"""In place of a path: adds the updates inside another jit, so that no weight is handed over."""
 IDLE = "no step"
 """In place of a path: hands the arrays back untouched, which times JAX's call alone."""
 SLOW_SECONDS, SLOW_EVERY = 1.0, 3
@@ -27,7 +28,7 @@ SLOW_SECONDS, SLOW_EVERY = 1.0, 3
 
 
 class Optimizer(NamedTuple):
-    """A JAX optimizer, and the path it is stepped through: one of ``PATHS``, or its ``step``."""
+    """A JAX optimizer, and its path: ``update``, ``apply_gradients`` or ``step``."""
 
     name: str
     tx: Any
@@ -41,7 +42,8 @@ class Optimizer(NamedTuple):
         if self.path == "apply_gradients":
             return quantopt.apply_gradients(self.tx, grads, state, params)
         updates, state = self.tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
+        add = jax.jit(optax.apply_updates) if self.path == UNSEEN else optax.apply_updates
+        return add(params, updates), state
 
 
 def twin(family: str, **options: Any) -> Optimizer:
@@ -49,16 +51,16 @@ def twin(family: str, **options: Any) -> Optimizer:
     return Optimizer(f"optax.{family}", getattr(optax, family)(RATE, **FAMILIES[family], **options))
 
 
-def ours(family: str, codec: str) -> Iterator[Optimizer]:
-    """Yields one of our optimizers through each path."""
+def ours(family: str, codec: str) -> Optimizer:
+    """Returns one of our optimizers, swapped in with no wrapper."""
     suffix = {"8bit": "8bit", "4bit": ", 4-bit", "float32": ""}[codec]
     tx = getattr(quantopt, family)(RATE, **FAMILIES[family], codec=codec)
-    return (Optimizer(f"quantopt.{family}{suffix}", tx, path) for path in PATHS)
+    return Optimizer(f"quantopt.{family}{suffix}", tx)
 
 
 def twin_and_8bit(family: str) -> list[Optimizer]:
     """Returns the field of the smaller tables."""
-    return [twin(family), *ours(family, "8bit")]
+    return [twin(family), ours(family, "8bit")]
 
 
 @dataclasses.dataclass
@@ -115,14 +117,17 @@ def nbytes(tree: Any) -> int:
     return sum(x.nbytes for x in jax.tree.leaves(tree))
 
 
-def jitted(optimizer: Optimizer, work: Workload) -> Contender:
-    """Compiles a step with parameters and state donated."""
+def jitted(optimizer: Optimizer, work: Workload, donate: bool = True) -> Contender:
+    """Compiles a step, by default with parameters and state donated."""
 
     def step(params: Any, state: Any, inputs: Any) -> Any:
         return optimizer.step(params, state, work.gradient(params, inputs))
 
     state = optimizer.tx.init(work.params)
-    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(work.params, state, work.inputs).compile()
+    donated = (0, 1) if donate else ()
+    compiled = (
+        jax.jit(step, donate_argnums=donated).lower(work.params, state, work.inputs).compile()
+    )
 
     def run() -> None:
         nonlocal state

@@ -15,10 +15,10 @@ import sys
 from pathlib import Path
 
 import jax
-import more_tables
 import optax
 import peers
 import shapes
+import step_tables
 import tables
 from contenders import FAMILIES
 
@@ -37,10 +37,11 @@ BANDWIDTH |= {"A100-SXM4-80GB": 2039, "A100 80GB": 1935, "A100": 1555, "L4": 300
 BANDWIDTH |= {"TPU v5 lite": 819, "TPU v5": 2765, "TPU v6 lite": 1640, "TPU v4": 1228}
 SECTIONS = {
     "steps": tables.steps,
+    "ways": step_tables.ways,
     "model": tables.model,
     "variants": tables.variants,
-    "others": more_tables.others,
-    "backward": more_tables.backward,
+    "others": step_tables.others,
+    "backward": step_tables.backward,
     "scaling": tables.scaling,
     "shapes": tables.real_shapes,
     "compile": tables.compile_time,

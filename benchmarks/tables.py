@@ -18,7 +18,6 @@ import peers
 import shapes
 from contenders import (
     IDLE,
-    PATHS,
     RATE,
     Contender,
     Optimizer,
@@ -67,10 +66,6 @@ class Settings:
         return Workload.random(shapes.transformer(self.millions) * growth, dtype)
 
 
-def _label(c: Contender | Optimizer) -> list[str]:
-    return [c.name, f"`{c.path}`"]
-
-
 def _timing(c: Contender, baseline: Contender) -> list[str]:
     return [f"{c.median * 1e3:.1f}", f"{baseline.median / c.median:.2f}"]
 
@@ -79,7 +74,7 @@ def _family_rows(family: str, work: Workload, settings: Settings) -> Rows:
     option = "accumulator_dtype" if family == "sgd" else "mu_dtype"
     half = twin(family, **{option: jnp.bfloat16})
     optimizers = [twin(family), half._replace(name=f"{half.name}, bfloat16 `{option}`")]
-    optimizers += [each for codec in ("8bit", "4bit", "float32") for each in ours(family, codec)]
+    optimizers += [ours(family, codec) for codec in ("8bit", "4bit", "float32")]
     field = [jitted(optimizer, work) for optimizer in optimizers]
     entries = list(peers.enter(family, work)) if settings.with_peers else []
     field += [entry for entry in entries if isinstance(entry, Contender)]
@@ -91,7 +86,7 @@ def _family_rows(family: str, work: Workload, settings: Settings) -> Rows:
         rate = (3 * nbytes(work.params) + 2 * c.state) / c.median / 1e9
         share = f" ({rate / settings.bandwidth:.0%})" if settings.bandwidth else ""
         yield [
-            *_label(c),
+            c.name,
             *_timing(c, baseline),
             f"{c.median / floor.median:.2f}",
             f"{c.state / baseline.state:.0%}",
@@ -107,7 +102,7 @@ def steps(settings: Settings) -> Rows:
     """One optimizer step, for quantopt and its peers."""
     share = f" (share of {settings.bandwidth:.0f})" if settings.bandwidth else ""
     costs = ["Time over the floor's", "State", "Temporaries, MB", f"GB/s{share}"]
-    yield ["Optimizer", "Through", "ms", AGAINST_TWIN, *costs]
+    yield ["Optimizer", "ms", AGAINST_TWIN, *costs]
     work = settings.workload()
     for family in settings.families:
         yield from _family_rows(family, work, settings)
@@ -122,12 +117,12 @@ def _model_rows(family: str, work: Workload, rounds: int) -> Rows:
     race(field, rounds)
     for c in field:
         memory = [f"{c.peak / 1e6:.0f}", f"{c.peak / field[0].peak:.2f}"]
-        yield [*_label(c), *_timing(c, field[0]), *memory]
+        yield [c.name, *_timing(c, field[0]), *memory]
 
 
 def model(settings: Settings) -> Rows:
     """A whole train step of the examples' Flax transformer, with gradient clipping."""
-    yield ["Optimizer", "Through", "ms", AGAINST_TWIN, "Peak memory, MB", "Peak over the twin's"]
+    yield ["Optimizer", "ms", AGAINST_TWIN, "Peak memory, MB", "Peak over the twin's"]
     sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
     try:
         import lm
@@ -145,9 +140,9 @@ def model(settings: Settings) -> Rows:
         yield from _model_rows(family, work, settings.rounds)
 
 
-def _variant_rows(path: str, work: Workload, rounds: int) -> Rows:
+def _variant_rows(work: Workload, rounds: int) -> Rows:
     group = [
-        Optimizer(name, quantopt.from_config(name, codec="8bit", **options), path)
+        Optimizer(name, quantopt.from_config(name, codec="8bit", **options))
         for name, options in VARIANTS.items()
     ]
     field = [jitted(optimizer, work) for optimizer in group]
@@ -155,15 +150,13 @@ def _variant_rows(path: str, work: Workload, rounds: int) -> Rows:
     moments = [c.state // work.size for c in field]  # A moment takes just over a byte a value.
     for c, count in zip(field, moments, strict=True):
         ratio = (c.median / count) / (field[0].median / moments[0])
-        yield [*_label(c), str(count), f"{c.median * 1e3:.1f}", f"{ratio:.2f}"]
+        yield [c.name, str(count), f"{c.median * 1e3:.1f}", f"{ratio:.2f}"]
 
 
 def variants(settings: Settings) -> Rows:
     """Adam's variants."""
-    yield ["With 8-bit state", "Through", "Moments", "ms", "Time per moment, over AdamW's"]
-    work = settings.workload()
-    for path in PATHS:
-        yield from _variant_rows(path, work, settings.rounds)
+    yield ["With 8-bit state", "Moments", "ms", "Time per moment, over AdamW's"]
+    yield from _variant_rows(settings.workload(), settings.rounds)
 
 
 def _cost_rows(family: str, works: list[Workload], rounds: int) -> Rows:
@@ -175,13 +168,13 @@ def _cost_rows(family: str, works: list[Workload], rounds: int) -> Rows:
     for optimizer, row in zip(group, costs, strict=True):
         figures = [f"{row[0] * 1e9:.3f}", *(f"{cost / row[0]:.2f}" for cost in row[1:])]
         cells = zip(figures, costs[0] / row, strict=True)
-        yield [*_label(optimizer), *(f"{cell} ({speed:.2f})" for cell, speed in cells)]
-    yield [idle.name, "", *(f"{share:.0%}" for share in calls / costs[-1])]
+        yield [optimizer.name, *(f"{cell} ({speed:.2f})" for cell, speed in cells)]
+    yield [idle.name, *(f"{share:.0%}" for share in calls / costs[-1])]
 
 
 def _cost_per_parameter(settings: Settings, others: dict[str, Workload]) -> Rows:
     """All the workloads take turns in one race, so the machine's drift reaches them alike."""
-    yield ["Optimizer", "Through", "Main table's shapes, ns a parameter", *others]
+    yield ["Optimizer", "Main table's shapes, ns a parameter", *others]
     works = [settings.workload(), *others.values()]
     for family in settings.families:
         yield from _cost_rows(family, works, settings.rounds)
@@ -221,7 +214,7 @@ def _stage_seconds(optimizer: Optimizer, leaves: shapes.Shapes) -> np.ndarray:
 def compile_time(settings: Settings) -> Rows:
     """Seconds to trace, lower and compile one step, each measured once."""
     stages = ["Trace", "Lower", "Compile", "In all", "Time over the twin's"]
-    yield ["Optimizer", "Through", f"{settings.leaves} leaves", *stages]
+    yield ["Optimizer", f"{settings.leaves} leaves", *stages]
     mixes = {"repeated shapes": shapes.repeated, "all different": shapes.all_different}
     for family in settings.families:
         group = twin_and_8bit(family)
@@ -231,4 +224,4 @@ def compile_time(settings: Settings) -> Rows:
             times = [_stage_seconds(optimizer, make(settings.leaves)) for optimizer in group]
             for optimizer, parts in zip(group, times, strict=True):
                 figures = [*parts, parts.sum(), parts.sum() / times[0].sum()]
-                yield [*_label(optimizer), mix, *(f"{figure:.2f}" for figure in figures)]
+                yield [optimizer.name, mix, *(f"{figure:.2f}" for figure in figures)]
