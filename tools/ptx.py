@@ -162,10 +162,14 @@ class _Grid:
             bits = self._spread(np.uint64(number % 2**64))
         else:
             bits = self._registers.get(operand, self._spread(0))
+        if kind.endswith("16x2"):  # Each thread's register holds two values.
+            return bits.astype(np.uint32)[:, None].view(_dtype(kind[:-2]))
         dtype = _dtype(kind)
         return bits != 0 if kind == "pred" else bits.astype(f"u{dtype.itemsize}").view(dtype)
 
     def _write(self, register: str, value: np.ndarray) -> None:
+        if value.ndim == 2:
+            value = np.ascontiguousarray(value).view(np.uint32)[:, 0]
         bits = value if value.dtype.kind in "biu" else value.view(f"u{value.itemsize}")
         old = self._registers.get(register, self._spread(0))
         self._registers[register] = np.where(self._active, bits.astype(np.uint64), old)
@@ -180,7 +184,10 @@ class _Grid:
             result = self._elementwise(op)
         else:
             raise NotImplementedError(op)
-        if result is not None:
+        if op.name == "setp" and result.ndim == 2:
+            for register, half in zip(op.operands[0].split("|"), result.T, strict=True):
+                self._write(register, half)
+        elif result is not None:
             self._write(op.operands[0].partition("|")[0], result)
 
     def _inputs(self, op: Instruction, kind: str = "") -> list[np.ndarray]:
