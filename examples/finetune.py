@@ -54,7 +54,8 @@ def with_optax(rate: optax.Schedule) -> Recipe:
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate))
 
     def step(model: smollm.Model, optimizer: nnx.Optimizer, tokens: jax.Array) -> jax.Array:
-        loss, grads = nnx.value_and_grad(smollm.Model.loss)(model, tokens)
+        # Not nnx.value_and_grad, which would keep the copy of the weights that nnx.scan returns.
+        loss, grads = jax.value_and_grad(smollm.Model.loss)(model, tokens)
         optimizer.update(model, grads)
         return loss
 

@@ -152,7 +152,7 @@ def in_place(sample: bool) -> Iterator[Check]:
     def check_paged(recipe: str) -> str:
         layers = [Spec(shape, jnp.float32) for shape in LAYER * 4]
         params = {"a": layers, "b": layers, "c": layers[-1]}
-        compiled = compile_step(H100, RECIPES[recipe](paged=True), params, True)
+        compiled = compile_step(H100, quantopt.in_place(RECIPES[recipe](paged=True)), params, True)
         leaf = nbytes(jax.eval_shape(quantopt.adamw8bit(1.0).init, layers[2]))
         leaves = compiled.memory_analysis().temp_size_in_bytes / leaf
         return require(leaves < 2.1, f"{leaves:.2f} times the largest leaf's state")
