@@ -10,10 +10,6 @@ from jax.sharding import NamedSharding
 from jax.tree_util import KeyPath
 
 from quantopt._engine import checks
-from quantopt._engine.moments import (
-    abstract_init,
-    our_states,
-)
 from quantopt._trees import Flat, leaf_name
 from quantopt.ops import paging, sharding
 
@@ -51,19 +47,14 @@ def state_shardings(tx: optax.GradientTransformation, params: optax.Params) -> A
             return None if array is None else NamedSharding(mesh, jax.P())
         return sharding.fit(param.sharding, array.shape)
 
-    shapes, owners = abstract_init(tx, params)
-    paged = {
-        id(array)
-        for state, owner in zip(our_states(shapes), owners, strict=True)
-        for array in jax.tree.leaves(state._replace(count=None, format=None))
-        if owner.storage.paged and paging.is_paged(array)
-    }
+    traced, shapes = jax.make_jaxpr(tx.init, return_shape=True)(params)
+    homes = (aval.memory_space for aval in traced.out_avals)
     state = Flat.of(shapes)
     return state.rebuild(
         [
-            placed.with_memory_kind("pinned_host") if id(array) in paged else placed
-            for array, placed in zip(
-                state.leaves, map(place, state.paths, state.leaves), strict=True
-            )
+            placed.with_memory_kind("pinned_host")
+            if placed is not None and next(homes) == paging.Space.Host
+            else placed
+            for placed in map(place, state.paths, state.leaves)
         ]
     )
