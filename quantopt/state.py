@@ -7,10 +7,12 @@ Each class is defined beside its rule, and pickles name it through this module.
 
 from __future__ import annotations
 
+import enum
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from quantopt.ops.rules.adam import AdamState, AmsgradState
 from quantopt.ops.rules.ademamix import AdemamixState
@@ -37,7 +39,44 @@ __all__ = [
 ]
 
 FORMAT_VERSION = 1
-"""``format`` holds this many bytes of this value: a shape can be checked while tracing."""
+"""``format`` holds this many bytes: a shape can be checked while tracing."""
+
+
+class Variant(enum.IntEnum):
+    """The first byte of ``format``, which tells apart the optimizers that share Adam's fields."""
+
+    UNSAID = 1
+    ADAM = 2
+    ADABELIEF = 3
+    CORRECTED_MAXIMUM = 4
+    ADABELIEF_WITH_CORRECTED_MAXIMUM = 5
+
+    @property
+    def has_belief(self) -> bool:
+        """Whether ``nu`` is of the gradient's distance from ``mu``."""
+        return self in (Variant.ADABELIEF, Variant.ADABELIEF_WITH_CORRECTED_MAXIMUM)
+
+    def check(self, found: Variant) -> None:
+        """Raises if this optimizer would misread a state that says ``found``."""
+        if found in (Variant.UNSAID, self):
+            return
+        if found.has_belief != self.has_belief:
+            names = ["Adam", "AdaBelief"][:: -1 if found.has_belief else 1]
+            difference = "The state is {}'s, but tx is {}, whose nu".format(*names)
+        else:
+            difference = (
+                "quantopt.amsgrad takes its maximum after bias correction, and other optimizers "
+                "with amsgrad=True take it before. So the state's nu_max"
+            )
+        raise ValueError(
+            f"{difference} means something else. Continue with the optimizer that saved the state."
+        )
+
+
+def variant_of(state: Any) -> Variant:
+    """Reads a state's tag, outside ``jit``. A state that has been zeroed says nothing."""
+    (tag,) = jax.tree.leaves(state.format)
+    return Variant(int(tag[0])) if int(tag[0]) in set(Variant) else Variant.UNSAID
 
 
 def check_format(state: Any) -> None:
@@ -57,12 +96,23 @@ def check_format(state: Any) -> None:
         )
 
 
+def saturated(count: Any) -> jax.Array:
+    """Returns any kind of integer as int32. It stops at the greatest, as Optax's counts do."""
+    most = np.iinfo(np.int32).max
+    if isinstance(count, int | np.ndarray | np.integer):  # JAX would cut these to 32 bits first.
+        count = np.minimum(np.asarray(count, np.int64), most)
+    count = jnp.asarray(count)
+    is_wider = jnp.issubdtype(count.dtype, jnp.integer) and jnp.iinfo(count.dtype).max > most
+    return (jnp.minimum(count, most) if is_wider else count).astype(jnp.int32)
+
+
 def read_count(state: Any) -> jax.Array:
     """Returns the steps made as int32, whatever kind of integer the user has set them to."""
-    count = jnp.asarray(*jax.tree.leaves(state.count))
-    if not jnp.issubdtype(count.dtype, jnp.integer) or count.ndim:
+    (count,) = jax.tree.leaves(state.count)
+    dtype, shape = np.dtype(getattr(count, "dtype", type(count))), np.shape(count)
+    if not jnp.issubdtype(dtype, jnp.integer) or shape:
         raise ValueError(
-            f"The state's count is {count.dtype}{list(count.shape)}, not one integer. Do not cast "
-            "the state: pass the original through quantopt.convert_state."
+            f"The state's count is {dtype}{list(shape)}, not one integer. Do not cast the state: "
+            "pass the original through quantopt.convert_state."
         )
-    return count.astype(jnp.int32)
+    return saturated(count)

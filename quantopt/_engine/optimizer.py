@@ -28,7 +28,7 @@ from quantopt.ops.operands import Operands
 from quantopt.ops.ordering import after
 from quantopt.ops.rules import Rule
 from quantopt.ops.stochastic import HALF_TYPES
-from quantopt.state import FORMAT_VERSION, read_count
+from quantopt.state import FORMAT_VERSION, Variant, read_count, saturated, variant_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +42,7 @@ class FusedOptimizer:
         backend: The user's ``backend``.
         scaling: The learning rate and weight decay. By default the update is the direction.
         optax_state: The class of the Optax state whose moments mean the same, if there is one.
+        variant: What it writes in its state's ``format``.
         only_moments: It only keeps its moments, and returns ``None`` for each update.
         rounds: Its updates land on a 16-bit parameter's neighbours, with the right mean.
     """
@@ -52,6 +53,7 @@ class FusedOptimizer:
     backend: BackendName
     scaling: RateAndDecay = dataclasses.field(default_factory=RateAndDecay)
     optax_state: type | None = None
+    variant: Variant = Variant.UNSAID
     only_moments: bool = False
     rounds: bool = False
 
@@ -94,7 +96,7 @@ class FusedOptimizer:
             field: boxes.fit_boxes(flat.rebuild(column), params)
             for field, column in columns.items()
         }
-        version = jnp.full(FORMAT_VERSION, FORMAT_VERSION, jnp.uint8)
+        version = jnp.full(FORMAT_VERSION, int(self.variant), jnp.uint8)
         facts.add(version, self)
         return self.rule.state_class(count=count, format=version, **fields)
 
@@ -147,8 +149,13 @@ class FusedOptimizer:
         decays = [self.scaling.decay is not None] * len(flat.leaves)
         if self.scaling.decay and self.scaling.mask is not None:
             decays = mask_leaves(self.scaling.mask, params)
-        count, stepper = jnp.asarray(state.count).astype(jnp.int32), Stepper(updates, skip)
-        vector = functools.cache(functools.partial(self.scaling.vector, self.scalars(count), count))
+        count, stepper = saturated(state.count), Stepper(updates, skip)
+        # The pass knows a count by its identity, so an array goes into each step as it came.
+        given = state.count if isinstance(state.count, jax.Array) else count
+        state, poison = self._claimed(state)
+        vector = functools.cache(
+            functools.partial(self.scaling.vector, self.scalars(count), count, poison)
+        )
 
         previous: Sequence[jax.Array] = ()
         for i, (path, grad) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
@@ -161,9 +168,7 @@ class FusedOptimizer:
             else:
                 grad, param = inputs.checked_pair(path, grad, weights.leaves[i])
             moments, meta = (tuple(trees[f].leaves[i] for f in fields) for fields in (names, metas))
-            x = Operands(
-                vector(decays[i]), state.count, after(previous, grad), param, moments, meta
-            )
+            x = Operands(vector(decays[i]), given, after(previous, grad), param, moments, meta)
             new = self._step_leaf(stepper, path, x, decays[i])
             flat.leaves[i] = new.update
             if self.only_moments and new.metas:
@@ -177,6 +182,17 @@ class FusedOptimizer:
         later = optax.safe_increment(count)
         later = later if skip is None else jnp.where(skip, count, later)
         return flat.rebuild(flat.leaves), state._replace(count=later, **fields)
+
+    def _claimed(self, state: Any) -> tuple[Any, jax.Array | None]:
+        """Tags a state as this variant's. Also returns 1, or NaN if it is another variant's."""
+        if self.variant is Variant.UNSAID:
+            return state, None
+        (tag,), tree = jax.tree.flatten(state.format)
+        if not isinstance(tag, jax.core.Tracer):
+            self.variant.check(variant_of(state))
+        tag = jnp.where(tag > int(Variant.UNSAID), tag, int(self.variant))
+        poison = jnp.where(tag[0] == int(self.variant), 1.0, jnp.nan)
+        return state._replace(format=jax.tree.unflatten(tree, [tag])), poison
 
     def _step_leaf(self, stepper: Stepper, path: KeyPath, x: Operands, decays: bool) -> Stepped:
         """Checks that a leaf's state is stored as this optimizer would store it, and steps it."""

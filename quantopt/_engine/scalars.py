@@ -33,12 +33,19 @@ class RateAndDecay(NamedTuple):
     max_norm: ArrayLike | None = None
     loss_scale: ArrayLike | None = None
 
-    def vector(self, own: Sequence[ArrayLike], count: jax.Array, decays: bool) -> jax.Array:
-        """Returns the shared scalars and then the rule's ``own``, as one float32 vector."""
+    def vector(
+        self, own: Sequence[ArrayLike], count: jax.Array, factor: jax.Array | None, decays: bool
+    ) -> jax.Array:
+        """Returns the shared scalars and then the rule's ``own``, as one float32 vector.
+
+        Every gradient is multiplied by any ``factor``.
+        """
         shared = self.scalars(count, decays)
         if self.loss_scale is not None:
             scale = bind(gradients.OwnLossScale(), jnp.asarray(self.loss_scale, jnp.float32))
             shared = shared._replace(grad_scale=1 / scale)
+        if factor is not None:
+            shared = shared._replace(grad_scale=shared.grad_scale * factor)
         # Not jnp.stack, which fails when vmap maps over an explicit mesh axis.
         return jnp.concatenate([jnp.asarray(x, jnp.float32)[None] for x in (*shared, *own)])
 

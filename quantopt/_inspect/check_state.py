@@ -17,7 +17,7 @@ from quantopt._engine.moments import (
 from quantopt._engine.storage import CONVERT, ArraySpec
 from quantopt._inspect import validity
 from quantopt._trees import Flat
-from quantopt.state import check_format
+from quantopt.state import Variant, check_format, variant_of
 
 
 def check_state(
@@ -42,7 +42,8 @@ def check_state(
         ValueError: The state holds float32[8192] at [0].mu, where tx has int8[8192]. ...
     """
     checks.transformation("tx", tx)
-    fresh = Flat.of(abstract_init(tx, params)[0])
+    shapes, owners = abstract_init(tx, params)
+    fresh = Flat.of(shapes)
     for each in our_states(state):
         check_format(each)
     found = fresh.match(state, "the state of tx", "this state", CONVERT, name=keystr)
@@ -57,6 +58,9 @@ def check_state(
             f"The state holds {ours} at {keystr(path)}, where tx has {theirs}. {CONVERT}"
         )
     validity.check_values(state, params)
+    for each, owner in zip(our_states(state), owners, strict=False):
+        if owner.variant is not Variant.UNSAID:
+            owner.variant.check(variant_of(each))
 
 
 def _fits(array: Any, expected: Any) -> bool:

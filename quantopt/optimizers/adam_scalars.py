@@ -16,6 +16,7 @@ from quantopt._engine.storage import Storage
 from quantopt.ops import rules
 from quantopt.ops.backends.base import BackendName
 from quantopt.optimizers.scaling import bias_correction, value_at
+from quantopt.state import Variant
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +129,10 @@ class AdamOptions:
         twin = optax.ScaleByBeliefState if self.belief else optax.ScaleByAdamState
         if self.amsgrad:  # Optax's maximum is of corrected moments.
             twin = optax.ScaleByAmsgradState if self.corrected_max else None
-        return FusedOptimizer(rule, self.scalars, storage, backend, optax_state=twin)
+        variant = Variant(Variant.ADAM + rule.belief + 2 * (rule.amsgrad and self.corrected_max))
+        return FusedOptimizer(
+            rule, self.scalars, storage, backend, optax_state=twin, variant=variant
+        )
 
 
 def _precise_rho(b2: Any, t: jax.Array, rho: jax.Array) -> jax.Array:
