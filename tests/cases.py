@@ -261,3 +261,14 @@ def in_new_process(script, **env):
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def temporaries(tx, params):
+    """Returns a donated step's temporaries beyond its gradients, over the parameters' bytes."""
+
+    def step(params, state):
+        return quantopt.apply_gradients(tx, jax.tree.map(jnp.sin, params), state, params)
+
+    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, jax.eval_shape(tx.init, params))
+    size = sum(x.size * x.dtype.itemsize for x in params)
+    return lowered.compile().memory_analysis().temp_size_in_bytes / size - 1

@@ -67,9 +67,9 @@ def recipes() -> dict[str, Recipe]:
             "`accumulate`, in bfloat16", accumulating(accumulator_dtype="bfloat16")
         ),
         "accumulate8bit": Recipe("`accumulate`, at 8 bits", accumulating(codec="8bit")),
-        "ema": Recipe(
-            "`in_place`, with `ema_weights`",
-            quantopt.in_place(quantopt.ema_weights(clipped, 0.999)),
+        "ema": Recipe("`ema_weights`", quantopt.ema_weights(clipped, 0.999)),
+        "ema_paged": Recipe(
+            "`ema_weights`, paged", quantopt.ema_weights(clipped, 0.999, paged=True)
         ),
     }
 

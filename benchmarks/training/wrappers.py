@@ -1,4 +1,4 @@
-"""Trains the language model with master weights, an 8-bit accumulator and an 8-bit weight average.
+"""Trains the language model with master weights, and with an 8-bit accumulator.
 
 Each has a float32 twin with the same initial weights and batches. The optimizer is Optax's AdamW
 throughout, so that a gap comes from the one thing that is stored otherwise.
@@ -21,7 +21,7 @@ from tasks import TASKS, Sources
 import quantopt
 
 TASK = TASKS["lm"]
-MICRO_BATCHES, DECAY = 8, 0.99
+MICRO_BATCHES = 8
 
 
 def train(
@@ -51,9 +51,7 @@ def gaps(trainer: runner.Trainer, seed: int) -> dict[str, float]:
     def loss(params: Any) -> float:
         return trainer.held_out_loss(optax.tree.cast(params, jnp.float32), trainer.recipe.held_out)
 
-    both = quantopt.ema_weights(quantopt.ema_weights(tx, DECAY, "float32"), DECAY, "8bit")
-    params, state = train(trainer, both, seed, jnp.float32)
-    coded, exact = (loss(quantopt.get_ema_weights(s, params)) for s in (state, state.inner_state))
+    params = train(trainer, tx, seed, jnp.float32)[0]
     # Without this, Optax would give bfloat16 weights bfloat16 moments.
     wide = optax.GradientTransformation(
         lambda p: tx.init(optax.tree.cast(p, jnp.float32)), tx.update
@@ -65,7 +63,6 @@ def gaps(trainer: runner.Trainer, seed: int) -> dict[str, float]:
         "bfloat16 with `master_weights`": loss(master) / loss(params),
         f"An 8-bit accumulator over {MICRO_BATCHES} micro-batches": loss(accumulated)
         / loss(params),
-        f"An 8-bit average with decay {DECAY}": coded / exact,
     }
     return {name: 100 * (ratio - 1) for name, ratio in ratios.items()}
 

@@ -16,8 +16,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import KeyPath
 
-from quantopt._fusion.gradients import as_product
+from quantopt._fusion import facts
+from quantopt._fusion.gradients import as_product, scale
 from quantopt._fusion.jaxprs import VIEWS
+from quantopt._fusion.rounding import Rounded
 from quantopt._trees import Flat
 from quantopt.ops.ordering import after
 from quantopt.ops.sharding import varying_axes
@@ -35,6 +37,25 @@ def is_computed(grad: jax.Array) -> bool:
 def _equation(value: Any) -> Any:
     eqn = getattr(value, "parent", None)
     return eqn if hasattr(eqn, "in_tracers") and hasattr(eqn, "primitive") else None
+
+
+def after_all(earlier: Sequence[Any], grads: Any) -> Any:
+    """Returns the gradients, with a factor that makes their steps wait for all of ``earlier``."""
+    signals = [
+        _sample(x)
+        for x in earlier
+        if isinstance(x, jax.core.Tracer) and x.size >= _SMALL and not varying_axes(x)
+    ]
+    if not signals or jax.default_backend() != "cpu":
+        return grads
+    total = jnp.stack(signals)
+    one = after([total], jnp.ones_like(total, shape=()))
+
+    def waiting(grad: Any) -> Any:
+        is_float = isinstance(grad, jax.Array) and jnp.issubdtype(grad.dtype, jnp.floating)
+        return scale(grad, one) if is_float and not facts.get(grad, Rounded) else grad
+
+    return jax.tree.map(waiting, grads)
 
 
 class WeightOrder:

@@ -14,7 +14,7 @@ from quantopt.ops.rules.lion import Lion
 
 @saved_state
 class AverageState(NamedTuple):
-    """Muon's momentum, an accumulator of gradients, or an average's distance from the weights."""
+    """Muon's momentum, or an accumulator of gradients."""
 
     count: chex.Array  # type: ignore[assignment]
     mu: chex.ArrayTree
