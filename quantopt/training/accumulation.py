@@ -18,8 +18,10 @@ from quantopt._engine.storage import CONVERT, FLOAT, Codec, Storage
 from quantopt._fusion import gradients
 from quantopt._fusion.match import TracedUpdate
 from quantopt._fusion.rewrite import Rewrite, plan_with_skip
-from quantopt._trees import Flat, as_float_array
-from quantopt.ops import rules
+from quantopt._trees import Flat, as_float_array, leaf_seed
+from quantopt.ops import rules, stochastic
+from quantopt.ops.codec.dither import GOLDEN
+from quantopt.state import AverageState
 from quantopt.training import loss_scale
 
 
@@ -44,66 +46,68 @@ class AccumulateState(NamedTuple):
     all_finite: jax.Array
 
 
-class _Floats(NamedTuple):
-    """An accumulator of floats."""
+class _Blend(NamedTuple):
+    """How a micro-batch joins the accumulator: ``keep * sum + gain * gradient``.
 
-    dtype: DTypeLike
+    Attributes:
+        keep: Zero for the first of a step, which overwrites even NaN.
+        gain: The gradient's factor.
+        skipped: Whether the micro-batch is refused, so that the sum stays as it is.
+        number: Differs from one micro-batch to the next, and seeds the rounding.
+    """
 
-    def init(self, params: optax.Params) -> Any:
-        return jax.tree.map(
-            lambda param: placement.zeros(param, jnp.shape(param), self.dtype), params
-        )
+    keep: Any = 0.0
+    gain: Any = 1.0
+    skipped: Any = False
+    number: Any = 0
 
-    def add(
-        self, grads: Any, state: AccumulateState, keep: Any, gain: Any, skipped: Any
-    ) -> tuple[optax.Updates, AccumulateState]:
-        def add_leaf(path: KeyPath, grad: Any, old: Any) -> Any:
-            if grad is None:
-                return old
-            wide = jnp.promote_types(old.dtype, jnp.float32)
-            source, factor = gradients.as_product(as_float_array(path, grad, "gradient"))
-            new = source.astype(wide) * (gain if factor is None else gain * factor)
-            new += jnp.where(keep == 0, 0, keep * old.astype(wide))
-            return jnp.where(skipped, old, new.astype(old.dtype))
-
-        flat = Flat.of(grads)
-        old = flat.match(state.acc_grads, "the gradients", "the accumulator", CONVERT)
-        new = list(map(add_leaf, flat.paths, flat.leaves, old.leaves))
+    def floats(self, path: KeyPath, grad: Any, old: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns a leaf's sum as ``tx`` is to see it, and as it is stored."""
+        wide = jnp.promote_types(old.dtype, jnp.float32)
+        grad = as_float_array(path, grad, "gradient")
+        source, factor = gradients.as_product(grad)
+        new = source.astype(wide) * (self.gain if factor is None else self.gain * factor)
+        new += jnp.where(self.keep == 0, 0, self.keep * old.astype(wide))
+        if old.dtype in stochastic.HALF_TYPES:  # Late terms are below the sum's spacing.
+            stride, seed = stochastic.UPDATE_STRIDE, leaf_seed(path)
+            new = stochastic.round_to(new, old.dtype, self.number, None, stride, seed)
+        new = jnp.where(self.skipped, old, new.astype(old.dtype))
         # As in Optax, tx sees the gradients' dtype. A kernel still reads the accumulator itself.
-        one = jnp.float32(1)
-        total = [
-            None if g is None else gradients.scale(x, one, loss_scale.roomy_dtype(jnp.asarray(g)))
-            for g, x in zip(flat.leaves, new, strict=True)
-        ]
-        return flat.rebuild(total), state._replace(acc_grads=old.rebuild(new))
+        return gradients.scale(new, jnp.float32(1), loss_scale.roomy_dtype(grad)), new
+
+    def kernel(self, storage: Storage) -> FusedOptimizer:
+        """Returns the same for codes. Its update is the sum before that is rounded."""
+        scalars = rules.Average.Scalars(self.keep, self.gain, self.keep, self.gain)
+        return FusedOptimizer(rules.Average(), lambda _: scalars, storage, "auto")
 
 
-class _Codes(NamedTuple):
-    """An accumulator of codes. A step reads the last sum before that is rounded."""
+def _add_floats(blend: _Blend, grads: optax.Updates, sums: Any) -> tuple[optax.Updates, Any]:
+    """Returns the sums for ``tx`` and those to store, in the leaves that have floats."""
+    flat = Flat.of(grads)
+    old = flat.match(sums, "the gradients", "the accumulator", CONVERT)
+    pairs = [
+        blend.floats(path, grad, x) if grad is not None and _is_float(x) else (None, x)
+        for path, grad, x in zip(flat.paths, flat.leaves, old.leaves, strict=True)
+    ]
+    return flat.rebuild([total for total, _ in pairs]), old.rebuild([x for _, x in pairs])
 
-    storage: Storage
 
-    def _kernel(self, keep: Any = 0.0, gain: Any = 1.0) -> FusedOptimizer:
-        scalars = rules.Average.Scalars(keep, gain, keep, gain)
-        return FusedOptimizer(rules.Average(), lambda _: scalars, self.storage, "auto")
+def _add_codes(
+    blend: _Blend, storage: Storage, grads: optax.Updates, sums: Any
+) -> tuple[optax.Updates, Any]:
+    """Like :func:`_add_floats`, for an accumulator in which only the small leaves have floats."""
+    if not isinstance(sums, AverageState):
+        raise ValueError(f"The accumulator holds floats, but accumulate has a codec. {CONVERT}")
+    small, stored = _add_floats(blend, grads, sums.mu)
+    flat, done = Flat.of(grads), Flat.of(small).leaves
+    rest = flat.rebuild([g if x is None else None for g, x in zip(flat.leaves, done, strict=True)])
+    large, new = blend.kernel(storage).step(rest, sums._replace(mu=stored), None, blend.skipped)
+    pairs = zip(Flat.of(large).leaves, done, strict=True)
+    return flat.rebuild([total if x is None else x for total, x in pairs]), new
 
-    def init(self, params: optax.Params) -> Any:
-        return self._kernel().init(params)
 
-    def add(
-        self, grads: Any, state: AccumulateState, keep: Any, gain: Any, skipped: Any
-    ) -> tuple[optax.Updates, AccumulateState]:
-        # A leaf that is too small for codes is float, and must not keep a NaN past its step.
-        def cleared(x: jax.Array) -> jax.Array:
-            return jnp.where(keep == 0, 0, x) if jnp.issubdtype(x.dtype, jnp.floating) else x
-
-        old = jax.tree.map(cleared, state.acc_grads)
-        total, new = self._kernel(keep, gain).step(grads, old, None, skipped)
-        so_far = (keep == 0) | state.all_finite
-        poison = jnp.where(so_far, 1.0, jnp.nan)
-        finite = jnp.isfinite(sum(map(gradients.sum_of_squares, jax.tree.leaves(total))))
-        state = state._replace(acc_grads=new, all_finite=so_far & (skipped | finite))
-        return jax.tree.map(lambda x: gradients.scale(x, poison), total), state
+def _is_float(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
 
 
 def accumulate(
@@ -129,8 +133,10 @@ def accumulate(
         use_grad_mean: ``False`` gives ``tx`` the sum.
         should_skip_update_fn: As in Optax, such as ``optax.skip_not_finite``. A micro-batch that it
             refuses does not count.
-        accumulator_dtype: The accumulator's dtype, in the leaves that keep it as floats.
-        codec: How the accumulator is stored, as for an optimizer's moments.
+        accumulator_dtype: The accumulator's dtype, in the leaves that keep it as floats. A 16-bit
+            sum is rounded stochastically, so a long window loses no micro-batch.
+        codec: How the accumulator is stored, as for an optimizer's moments. Codes cannot hold NaN
+            or infinity, so a step is dropped if they were to carry one to a later micro-batch.
 
     Examples:
         >>> tx = quantopt.accumulate(quantopt.lion8bit(0.5), 2, codec="8bit")
@@ -149,15 +155,35 @@ def accumulate(
         checks.positive(every_k_schedule=every_k_schedule)
     tx = links.with_extra_args(tx)
     storage = Storage(codec, accumulator_dtype, "accumulator_dtype")
-    accumulator = _Floats(accumulator_dtype) if codec == FLOAT else _Codes(storage)
     should_skip = should_skip_update_fn or (lambda *_: (False, ()))
+
+    def empty_sums(params: optax.Params) -> Any:
+        if codec != FLOAT:
+            return _Blend().kernel(storage).init(params)
+        return jax.tree.map(lambda x: placement.zeros(x, jnp.shape(x), accumulator_dtype), params)
+
+    def gather(
+        blend: _Blend, grads: optax.Updates, state: AccumulateState
+    ) -> tuple[optax.Updates, AccumulateState, Any]:
+        """Returns the sum so far, the new state, and whether a step on that sum must be dropped."""
+        if codec == FLOAT:
+            total, sums = _add_floats(blend, grads, state.acc_grads)
+            return total, state._replace(acc_grads=sums), False
+        total, sums = _add_codes(blend, storage, grads, state.acc_grads)
+        intact = (blend.keep == 0) | state.all_finite
+        finite = jnp.isfinite(sum(map(gradients.sum_of_squares, jax.tree.leaves(total))))
+        state = state._replace(acc_grads=sums, all_finite=intact & (blend.skipped | finite))
+        if not isinstance(state.inner_opt_state, optax.ApplyIfFiniteState):
+            return total, state, ~intact
+        poison = jnp.where(intact, 1.0, jnp.nan)  # That wrapper drops the step, and counts it.
+        return jax.tree.map(lambda x: gradients.scale(x, poison), total), state, False
 
     def init(params: optax.Params) -> AccumulateState:
         zero = functools.partial(jnp.zeros, (), jnp.int32)
         verdict = should_skip_update_fn and should_skip(
             optax.tree.zeros_like(params), zero(), params
         )
-        inner, empty = tx.init(params), accumulator.init(params)
+        inner, empty = tx.init(params), empty_sums(params)
         return AccumulateState(
             zero(), zero(), inner, empty, verdict[1] if verdict else (), jnp.array(True)
         )
@@ -175,14 +201,16 @@ def accumulate(
         skipped, skip_state = should_skip(grads, state.gradient_step, params)
         n = state.mini_step.astype(jnp.float32)
         keep, gain = (n / (n + 1), 1 / (n + 1)) if use_grad_mean else (jnp.minimum(n, 1), 1.0)
-        total, state = accumulator.add(grads, state, keep, gain, skipped)
-        due = (state.mini_step + 1 >= k) & jnp.logical_not(skipped)
+        number = jnp.uint32(state.gradient_step) * GOLDEN + jnp.uint32(state.mini_step)
+        total, state, dropped = gather(_Blend(keep, gain, skipped, number), grads, state)
+        full = (state.mini_step + 1 >= k) & jnp.logical_not(skipped)
+        due = full & jnp.logical_not(dropped)
         arguments = total, state.inner_opt_state, params
         traced = TracedUpdate.of(loss_scale.keeping_dtypes(tx, extra), *arguments)
         plan = plan_with_skip(traced, often=True)
         updates, inner = Rewrite(plan, arguments, scale is not None, updates).update(skip=~due)
         return updates, state._replace(
-            mini_step=jnp.where(due, 0, jnp.where(skipped, state.mini_step, state.mini_step + 1)),
+            mini_step=jnp.where(full, 0, jnp.where(skipped, state.mini_step, state.mini_step + 1)),
             gradient_step=jnp.where(
                 due, optax.safe_increment(state.gradient_step), state.gradient_step
             ),

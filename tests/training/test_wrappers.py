@@ -1,4 +1,4 @@
-"""Master weights, accumulated gradients and averaged weights."""
+"""Master weights and accumulated gradients."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,6 @@ import optax
 import pytest
 from cases import (
     assert_close,
-    assert_identical,
     each_backend,
     each_path,
     make_params,
@@ -15,6 +14,7 @@ from cases import (
     normal,
     relative_error,
     run,
+    temporaries,
 )
 
 import quantopt
@@ -26,17 +26,6 @@ GRADS = noise_like(PARAMS, steps=12)
 
 def kernel(tree):
     return np.float32(tree["dense"]["kernel"])
-
-
-def temporaries(tx, params):
-    """Returns a donated step's temporaries beyond its gradients, over the parameters' bytes."""
-
-    def step(params, state):
-        return quantopt.apply_gradients(tx, jax.tree.map(jnp.sin, params), state, params)
-
-    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, jax.eval_shape(tx.init, params))
-    size = sum(x.size * x.dtype.itemsize for x in params)
-    return lowered.compile().memory_analysis().temp_size_in_bytes / size - 1
 
 
 @each_path
@@ -150,24 +139,38 @@ def test_accumulate_steps_in_place(codec):
     assert temporaries(tx, params) < 0.02
 
 
-@each_path
-@pytest.mark.parametrize(("codec", "limit"), [("float32", 1e-4), ("8bit", 0.05)])
-def test_the_average_is_that_of_the_weights(codec, limit, path):
-    tx = quantopt.ema_weights(quantopt.lion(0.01), 0.9, codec)
-    new, plain = run(tx, PARAMS, GRADS, path), run(quantopt.lion(0.01), PARAMS, GRADS)
-    assert_close(new.params, plain.params)
-    weights = kernel(PARAMS) + np.cumsum(kernel(plain.updates), 0)
-    expected = 0.9**12 * kernel(PARAMS) + np.tensordot(0.1 * 0.9 ** np.arange(12), weights[::-1], 1)
-    found = kernel(quantopt.get_ema_weights((new.state,), new.params))
-    assert relative_error(found - weights[-1], expected - weights[-1]) < limit
+@pytest.mark.parametrize("at", [0, 2])
+def test_a_bad_value_in_codes_drops_its_step_or_stays_in_its_element(at):
+    grads = jax.tree.map(lambda g: np.copy(g[:6]), GRADS)
+    grads["dense"]["kernel"][at, 0, 0] = np.inf
+    inner = optax.chain(optax.clip(1.0), quantopt.sgd(1.0))
+    new = run(quantopt.accumulate(inner, 3, codec="8bit"), PARAMS, grads, "apply_gradients")
+    made = grads if at == 2 else jax.tree.map(lambda g: g[3:], grads)
+    twin = run(quantopt.accumulate(inner, 3), PARAMS, made)
+    assert new.state.gradient_step == twin.state.gradient_step
+    assert_close(kernel(new.params), kernel(twin.params), 0.02)
 
 
-def test_the_average_follows_what_16_bit_weights_really_do():
-    """Every step is too small to move a weight, so the average must not move either."""
-    params = np.ones(4096, jnp.bfloat16)
-    tx = quantopt.ema_weights(optax.sgd(1e-3), 0.99)
-    new = run(tx, params, np.ones((100, 4096), jnp.bfloat16))
-    assert_identical(quantopt.get_ema_weights(new.state, new.params), params)
-    assert quantopt.memory_report(new.state).nbytes < 1.07 * params.size
-    with pytest.raises(ValueError, match="holds 0 averages"):
-        quantopt.get_ema_weights(new.state.inner_state, params)
+@pytest.mark.parametrize("mean", [True, False], ids=["mean", "sum"])
+@pytest.mark.parametrize(
+    ("options", "noise"),
+    [
+        ({}, 1e-5),
+        ({"accumulator_dtype": jnp.bfloat16}, 0.03),
+        ({"accumulator_dtype": jnp.float16}, 0.005),
+        ({"codec": "8bit"}, 0.1),
+        ({"codec": "8bit", "accumulator_dtype": jnp.bfloat16}, 0.1),
+    ],
+    ids=str,
+)
+def test_a_window_of_256_counts_its_last_micro_batches_in_full(options, noise, mean):
+    """The gradients grow by a fifth half way, which rounding to nearest would mostly lose."""
+    params = {"large": np.zeros((32, 128), np.float32), "small": np.zeros(1000, np.float32)}
+    growth = np.repeat(np.float32([1, 1.2]), 128)
+    base = jax.tree.map(lambda p: 1e-2 * normal(p.shape), params)
+    grads = jax.tree.map(lambda g: np.multiply.outer(growth, g), base)
+    new = run(quantopt.accumulate(quantopt.sgd(1.0), 256, mean, **options), params, grads)
+    for name, g in base.items():
+        found, exact = np.asarray(new.params[name]), -1.1 * g * (1 if mean else 256)
+        assert abs(np.vdot(found, exact) / np.vdot(exact, exact) - 1) < 0.003
+        assert relative_error(found, exact) < noise
