@@ -11,6 +11,7 @@ import flax.serialization
 import jax
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from cases import assert_close, assert_identical
 
@@ -34,7 +35,6 @@ def recipes():
         "accumulate": quantopt.accumulate(optax.chain(clip, adamw), 2),
         "accumulate codes": quantopt.accumulate(adamw, 2, codec=CODEC),
         "apply_if_finite": quantopt.apply_if_finite(adamw, 3),
-        "ema_weights": quantopt.ema_weights(adamw, 0.9, CODEC),
         "round_stochastically": optax.chain(adamw, quantopt.round_stochastically()),
         "master_weights": optax.chain(adamw, quantopt.master_weights()),
     }
@@ -64,6 +64,30 @@ def test_rounding_on_a_bare_update_gives_the_same_weights(saved, name):
     tx, run = recipes()[name], saved[name]
     step = jax.jit(lambda g, s, p: optax.apply_updates(p, tx.update(g, s, p)[0]))
     assert_same_but_for_rare_ties(step(run["grads"], run["state"], run["params"]), run["bare"])
+
+
+@pytest.mark.parametrize("reader", ["pickle", "flax", "orbax"])
+def test_an_average_stored_as_a_distance_is_converted_exactly(saved, reader, tmp_path):
+    tx, run = quantopt.ema_weights(quantopt.adamw(0.01, codec=CODEC), 0.9), saved["ema_weights"]
+    old, params = run["state"], run["params"]
+    with pytest.raises(TypeError, match="convert_state"):
+        tx.update(run["grads"], old, params)
+    distance = quantopt.decode_state(old.distance, params).mu
+    if reader == "flax":
+        old = flax.serialization.msgpack_restore(run["flax"])
+    elif reader == "orbax":
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(tmp_path / "state", old)
+            checkpointer.wait_until_finished()
+            old = checkpointer.restore(tmp_path / "state")
+    state = quantopt.convert_state(old, tx, params)
+    average = optax.tree.add(params, distance)
+    assert_identical(quantopt.get_ema_weights(state, params), average)
+
+    params, state = quantopt.apply_gradients(tx, run["grads"], state, params)
+    assert_close(params, run["in place"], 1e-3)
+    expected = optax.incremental_update(params, average, 0.1)
+    assert_close(quantopt.get_ema_weights(state, params), expected, 1e-6)
 
 
 def assert_same_but_for_rare_ties(found, expected):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -51,26 +50,24 @@ class SavedState:
             )
         self._leaves = {p: self._Leaf(shapes[p], entries.get(order[p], {})) for p in shapes}
         self._rearrange = rearrange
-        steps = {int(entry["step"]) for entry in entries.values()}
-        self.count = max(steps, default=0)
-        missing = [leaf_name(path) for path, leaf in self._leaves.items() if not leaf.entry]
-        if missing and self.count:
-            warnings.warn(
-                f"The state_dict has no entry for {', '.join(missing)}. Those moments start from "
-                f"zero at step {self.count}, where Adam no longer corrects for that, so its first "
-                "steps there are several times too large. Freeze them, or warm up again.",
-                stacklevel=3,
-            )
-        if len(steps) > 1:
-            warnings.warn(
-                f"The state_dict's tensors have made from {min(steps)} to {self.count} steps. "
-                f"Optax keeps one count, so all of them continue from {self.count}.",
-                stacklevel=3,
-            )
+        self._betas = {
+            path: group.get("betas")
+            for group in state_dict.get("param_groups", ())
+            for path, index in order.items()
+            if index in list(group.get("params", ()))
+        }
+        self.count = max((int(entry["step"]) for entry in entries.values()), default=0)
 
     def moments(self, path: KeyPath, names: tuple[str, ...]) -> tuple[np.ndarray, ...]:
         """Returns a leaf's moments. One that never had a gradient has zeros."""
         shape, entry = self._leaves[path]
+        corrected = "nu" in names and len(names) > 1  # Adam and AdEMAMix correct for bias.
+        if not entry and corrected and self.count:
+            raise ValueError(
+                f"The state_dict has no entry for {leaf_name(path)}. Its moments would start from "
+                f"zero at step {self.count}, which makes Adam's first steps several times too "
+                "large. Check indices, or freeze that leaf in tx with optax.partition."
+            )
         if not entry:
             return tuple(np.zeros(shape, np.float32) for _ in names)
         saved = [_decode(part, "1", leaf_name(path)) for part in _first_moments(entry)]
@@ -89,7 +86,20 @@ class SavedState:
                 f"{leaf_name(path)} has shape {shape}, but its moments have {saved[0].shape}. "
                 "Check indices, and pass rearrange=, the function that moved the weights over."
             )
+        if corrected and int(entry["step"]) != self.count:
+            factors = self._catching_up(path, int(entry["step"]))
+            saved = [x * factors.get(name, 1.0) for name, x in zip(names, saved, strict=True)]
         return tuple(saved)
+
+    def _catching_up(self, path: KeyPath, steps: int) -> dict[str, float]:
+        """Optax has one count. Returns the factors that keep a later leaf's steps their size."""
+        if (betas := self._betas.get(path)) is None or not steps:
+            raise ValueError(
+                f"{leaf_name(path)} has made {steps} of the state_dict's {self.count} steps. To "
+                "allow for that, pass the whole state_dict, whose param_groups have the betas."
+            )
+        first, second = ((1 - float(b) ** self.count) / (1 - float(b) ** steps) for b in betas[:2])
+        return {"mu": first, "m1": first, "nu": second, "nu_max": second}
 
     def norm_history(self, path: KeyPath) -> Any:
         """Returns a leaf's ring of squared norms, or ``None``."""

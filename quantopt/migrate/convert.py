@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.tree_util import KeyPath
 
-from quantopt._engine.moments import StoredMoments, decode_fields, is_field, is_ours, shapes_by_path
-from quantopt._engine.optax_states import OPTAX_STATES
-from quantopt._engine.storage import encode_moments
+from quantopt._engine.moments import decode_fields, is_field, is_ours, shapes_by_path
 from quantopt._inspect import validity
 from quantopt._trees import Flat
 from quantopt.clipping import HISTORY, PercentileState
-from quantopt.migrate import same_moments
+from quantopt.migrate import links, plain, same_moments, wrappers
 from quantopt.migrate.bitsandbytes_state import Rearrange, SavedState
-from quantopt.ops import rules
-from quantopt.state import DescentState, UpdateTraceState
-
-_RULES: dict[type, rules.Rule] = {
-    **{cls: rule for cls, rule in rules.BY_STATE_CLASS.items() if rule.moments},
-    **{cls: known.rule for cls, known in OPTAX_STATES.items() if known.rule},
-}
-_MOMENTS = {cls: tuple(rule.moments) for cls, rule in _RULES.items()}
-Moments = Callable[[KeyPath], Sequence[Any]]
+from quantopt.migrate.counts import Counts, is_counter, is_optimizer, with_count
+from quantopt.migrate.links import MOMENTS, Shapes
+from quantopt.state import UpdateTraceState, saturated
 
 
 def convert_state(
@@ -45,10 +34,13 @@ def convert_state(
     It goes from Optax to quantopt and back, between codecs, and from bitsandbytes. Chains and
     wrappers are walked: other transformations keep their state, one that only ``tx`` has starts
     afresh, and one that ``tx`` has no place for raises. So does a moment that means something else
-    in ``tx``, and a state that :func:`check_state` would refuse. Call it outside ``jit``.
+    in ``tx``, and a state that :func:`check_state` would refuse. :func:`accumulate`,
+    :func:`ema_weights` and :func:`apply_if_finite` can be added round a running job, and an
+    accumulator moves between codecs and ``optax.MultiSteps``. Call it outside ``jit``.
 
     Args:
-        state: An Optax or quantopt state, or a bitsandbytes ``state_dict()`` of NumPy arrays.
+        state: An Optax or quantopt state, or a bitsandbytes ``state_dict()`` of NumPy arrays. The
+            plain dicts of a restore with no target will do, if only the codec has changed.
         tx: The optimizer to continue with. Its family must be that of the state.
         params: The parameters.
         count: The number of steps made, in place of the state's. ``optax.sgd`` with a constant
@@ -69,129 +61,68 @@ def convert_state(
         raise TypeError(f"tx must be the optimizer to continue with, got a {type(tx).__name__}.")
     if count is not None and (not isinstance(count, int | np.integer | jax.Array) or count < 0):
         raise ValueError(f"count must be a whole number, 0 or more, got {count!r}.")
-    validity.check_values(state, params)
-    fresh = tx.init(params)
-    converter = _Converter(shapes_by_path(params), count)
+    fresh, shapes = tx.init(params), shapes_by_path(params)
+    converter = _Converter(shapes, count)
     if isinstance(state, Mapping) and isinstance(state.get("state"), Mapping):
         return converter.from_bitsandbytes(SavedState(state, params, indices, rearrange), fresh)
     if indices is not None or rearrange is not None:
         raise ValueError("indices and rearrange are for a bitsandbytes state_dict. Leave them out.")
-    shapes = shapes_by_path(params)
-    plain = converter.from_chain(decode_fields(state, shapes), decode_fields(fresh, shapes))
-    return jax.tree.map(converter.to_field, fresh, plain, is_leaf=is_field)
-
-
-def _is_counter(node: Any) -> bool:
-    """Whether a state holds nothing but the step count, as a schedule's does."""
-    if isinstance(node, optax.MaskedState):
-        return _is_counter(node.inner_state)
-    return isinstance(node, DescentState) or getattr(node, "_fields", None) == ("count",)
-
-
-def _count_of(node: Any) -> Any:
-    if isinstance(node, optax.MaskedState):
-        return _count_of(node.inner_state)
-    return node.count if "count" in node._fields else None
-
-
-def _with_count(node: Any, count: Any) -> Any:
-    if isinstance(node, optax.MaskedState):
-        return optax.MaskedState(_with_count(node.inner_state, count))
-    if "count" not in node._fields:
-        return node
-    counts = [name for name in ("count", "count_m2") if name in node._fields]  # AdEMAMix has two.
-    return node._replace(**{name: _like(np.asarray(count), node.count) for name in counts})
-
-
-def _like(value: Any, fresh: jax.Array) -> jax.Array:
-    """Returns a copy of ``value`` with the type and placement of a new state's array."""
-    value = jnp.array(value, fresh.dtype)
-    return jax.device_put(value, fresh.sharding) if fresh.committed else value
+    if plain.is_plain(state):
+        state = plain.revived(state, fresh)
+    validity.check_values(state, params)
+    state = wrappers.with_new_averages(state, params, shapes)
+    floats = converter.from_chain(decode_fields(state, shapes), decode_fields(fresh, shapes))
+    return jax.tree.map(converter.to_field, fresh, floats, is_leaf=is_field)
 
 
 def _is_link(node: Any) -> bool:
     return type(node) not in (tuple, list)
 
 
-class _Counts:
-    """Hands out the step counts of an old chain's links to those of a new one, in order.
-
-    Optax counts a schedule's steps in a link of its own, and a quantopt optimizer has one count for
-    its moments and its schedules.
-    """
-
-    def __init__(self, old: list[Any], new: list[Any], given: Any) -> None:
-        self._old, self._given = old, given
-        counters = [_count_of(link) for link in old if _is_counter(link)]
-        self._paired = counters if len(counters) == sum(map(_is_counter, new)) else []
-        self._latest = next(iter(self._from(0)), 0) if given is None else given
-
-    def _from(self, start: int, stop: int | None = None) -> list[int]:
-        counts = (_count_of(link) for link in self._old[start:stop] if _is_optimizer(link))
-        return [int(count) for count in counts if count is not None]
-
-    def for_moments(self, old: Any) -> Any:
-        """Returns the count of a link with moments, or else that of the schedule after it."""
-        start = next(i for i, link in enumerate(self._old) if link is old)
-        later = (i for i, link in enumerate(self._old) if i > start and type(link) in _MOMENTS)
-        counts = self._from(start, next(later, None))
-        if self._given is None and counts:
-            if len(set(counts)) > 1 and not self._paired:
-                raise ValueError(
-                    f"The state's {type(old).__name__} and the schedules after it have made "
-                    f"{counts} steps, but tx keeps one count for them. Pass count={counts[0]}, and "
-                    "shift the schedule by the difference: lambda count: schedule(count - shift)."
-                )
-            self._latest = counts[0]
-        return self._latest
-
-    def for_counter(self) -> Any:
-        """Returns the count of the next link that has nothing else."""
-        return self._paired.pop(0) if self._paired and self._given is None else self._latest
-
-
 class _Converter:
-    def __init__(self, shapes: dict[KeyPath, tuple[int, ...]], count: Any) -> None:
+    def __init__(self, shapes: Shapes, count: Any) -> None:
         self._shapes, self._count = shapes, count
 
     def from_chain(self, old: Any, fresh: Any) -> Any:
         """Pairs the links of two chains, however each is nested."""
-        links = jax.tree.leaves(old, is_leaf=_is_link)
-        fresh_links = jax.tree.leaves(fresh, is_leaf=_is_link)
-        counts = _Counts(links, fresh_links, self._count)
-        waiting = [x for x in links if jax.tree.leaves(x) and not _is_counter(x)]
+        old_links = jax.tree.leaves(old, is_leaf=_is_link)
+
+        def added_round(new: Any) -> str | None:
+            """Returns the field with the inner state, if this is a wrapper that only tx has."""
+            is_added = not any(wrappers.are_alike(link, new) for link in old_links)
+            return wrappers.INNER_FIELDS.get(type(new)) if is_added else None
+
+        def opened(chain: Any) -> list[Any]:
+            found = []
+            for new in jax.tree.leaves(chain, is_leaf=_is_link):
+                found += opened(getattr(new, name)) if (name := added_round(new)) else [new]
+            return found
+
+        new_links = opened(fresh)
+        counts = Counts(old_links, new_links, self._count)
+        waiting = [x for x in old_links if jax.tree.leaves(x) and not is_counter(x)]
 
         def fill(new: Any) -> Any:
-            if _is_counter(new):
-                return _with_count(new, counts.for_counter())
+            if name := added_round(new):
+                inner = jax.tree.map(fill, getattr(new, name), is_leaf=_is_link)
+                return new._replace(**{name: inner})
+            if is_counter(new):
+                return with_count(new, counts.for_counter())
             if not jax.tree.leaves(new):
                 return new
-            names = _MOMENTS.get(type(new))
+            names = MOMENTS.get(type(new))
             for i, link in enumerate(waiting):
-                if names and type(link) is type(new) and not is_ours(new):
-                    return _with_count(
-                        jax.tree.map(_like, _copy(waiting.pop(i), new), new),
-                        counts.for_moments(link),
-                    )
-                if names and _MOMENTS.get(type(link)) == names:
-                    same_moments.check_family(
-                        link,
-                        new,
-                        _RULES,
-                        ends_chain=len(fresh_links) > 1 and new is fresh_links[-1],
-                    )
-                    same_moments.check_same(
-                        link, new, ends_chain=len(links) > 1 and link is links[-1]
-                    )
-                    written = self._write(new, self._reader(waiting.pop(i), new))
-                    return _with_count(written, counts.for_moments(link))
-                if not names and type(link) is type(new):
+                if names and MOMENTS.get(type(link)) == names:
+                    ends = _ends(old_links, link), _ends(new_links, new)
+                    moved = self._from_moments(waiting.pop(i), new, *ends)
+                    return with_count(moved, counts.for_moments(link))
+                if not names and wrappers.are_alike(link, new):
                     return self._from_wrapper(waiting.pop(i), new)
             if names:
                 raise ValueError(
                     f"tx keeps the moments {list(names)}, but the state has only "
-                    f"{[type(link).__name__ for link in links]}. Choose an optimizer of the same "
-                    "family in the same wrappers, and restore checkpoints with a target."
+                    f"{[type(link).__name__ for link in old_links]}. Choose an optimizer of the "
+                    "same family, and keep the wrappers that the state has."
                 )
             return new
 
@@ -203,15 +134,24 @@ class _Converter:
             )
         return result
 
+    def _from_moments(self, old: Any, new: Any, old_ends: bool, new_ends: bool) -> Any:
+        if type(old) is type(new) and not is_ours(new):
+            return links.refilled(old, new)
+        same_moments.check(old, new, old_ends, new_ends)
+        return links.written(new, links.reader(old, new, self._shapes), self._shapes)
+
     def _from_wrapper(self, old: Any, new: Any) -> Any:
-        """Copies a state that is not ours, and converts the optimizers inside it."""
-        if any(map(_is_optimizer, jax.tree.leaves((old, new), is_leaf=_is_optimizer))):
+        """Copies a state that has no moments of its own, and converts the optimizers inside it."""
+        if name := wrappers.INNER_FIELDS.get(type(new)):
+            inner = self.from_chain(getattr(old, name), getattr(new, name))
+            return wrappers.with_own_fields(old, new, self._shapes)._replace(**{name: inner})
+        if any(map(_is_converted, jax.tree.leaves((old, new), is_leaf=_is_converted))):
             if hasattr(new, "_fields"):
                 pairs = zip(new._fields, old, new, strict=True)
                 return type(new)(*(self._from_field(*pair) for pair in pairs))
             if isinstance(new, dict) and old.keys() == new.keys():
                 return {key: self.from_chain(old[key], new[key]) for key in new}
-        return _copy(old, new)
+        return links.copied(old, new)
 
     def _from_field(self, name: str, old: Any, new: Any) -> Any:
         if name in ("hyperparams", "hyperparams_states"):  # Twins differ in their extra arguments.
@@ -222,61 +162,46 @@ class _Converter:
 
     def from_bitsandbytes(self, saved: SavedState, fresh: Any) -> Any:
         """Fills every optimizer in ``fresh``, since a ``state_dict`` has no wrappers."""
-        count = saved.count if self._count is None else self._count
+        count, filled = saved.count if self._count is None else self._count, []
+
+        def is_filled(node: Any) -> bool:
+            known = isinstance(node, PercentileState) or type(node) in wrappers.INNER_FIELDS
+            return known or is_optimizer(node)
 
         def fill(new: Any) -> Any:
+            if name := wrappers.INNER_FIELDS.get(type(new)):
+                inner = jax.tree.map(fill, getattr(new, name), is_leaf=is_filled)
+                return new._replace(**{name: inner})
             if isinstance(new, PercentileState) and len(new.history) == len(self._shapes):
                 rings = map(saved.norm_history, self._shapes)
                 history = np.array([np.zeros(HISTORY) if r is None else r for r in rings])
                 if history.any():
-                    return PercentileState(_like(count, new.steps), _like(history, new.history))
+                    return PercentileState(*map(links.like, (saturated(count), history), new))
             if isinstance(new, UpdateTraceState):  # bitsandbytes drops RMSprop's momentum.
                 return new
-            if names := _MOMENTS.get(type(new)):
-                return _with_count(self._write(new, lambda path: saved.moments(path, names)), count)
-            return _with_count(new, count) if _is_counter(new) else new
+            if names := MOMENTS.get(type(new)):
+                filled.append(new)
+                same_moments.check_bitsandbytes(new)
+                new = links.written(new, lambda path: saved.moments(path, names), self._shapes)
+            return with_count(new, count) if is_optimizer(new) else new
 
-        def is_filled(node: Any) -> bool:
-            return _is_optimizer(node) or isinstance(node, PercentileState)
-
-        kept = {type(x) for x in jax.tree.leaves(fresh, is_leaf=is_filled)} - {UpdateTraceState}
-        if kept.isdisjoint(_MOMENTS):
+        state = jax.tree.map(fill, fresh, is_leaf=is_filled)
+        if not filled:
             raise ValueError("tx keeps no moments. Convert to the optimizer that saved the state.")
-        return jax.tree.map(fill, fresh, is_leaf=is_filled)
+        return state
 
     def to_field(self, new: Any, values: Any) -> Any:
         """Encodes ``values`` if ``new`` is a field that ``quantize_state`` keeps."""
         if not is_field(new):
             return values
         by_path = Flat.of(values).by_path()
-        return self._write(new, lambda path: [by_path[path]])
-
-    def _reader(self, old: Any, new: Any) -> Moments:
-        stored, name = StoredMoments(old, self._shapes, _RULES[type(old)]), _MOMENTS[type(old)][0]
-        fix = "Convert the state of these parameters."
-        stored.values[name].match(getattr(new, name), "the state", "params", fix)
-        place = {path: i for i, path in stored.leaves()}
-        return lambda path: stored.read(place[path], path)
-
-    def _write(self, new: Any, read: Moments) -> Any:
-        stored = StoredMoments(new, self._shapes, _RULES[type(new)])
-        for i, path in stored.leaves():
-            layout, moments = stored.layout(i, path), read(path)
-            arrays = moments if layout is None else encode_moments(stored.rule, moments, layout)
-            stored.write(i, list(map(_like, arrays, itertools.chain(*stored.arrays(i)))))
-        return stored.state()
+        return links.written(new, lambda path: [by_path[path]], self._shapes)
 
 
-def _is_optimizer(node: Any) -> bool:
-    return type(node) in _MOMENTS or _is_counter(node)
+def _ends(chain: list[Any], link: Any) -> bool:
+    """Whether a link comes last in its chain, after others."""
+    return len(chain) > 1 and link is chain[-1]
 
 
-def _copy(old: Any, new: Any) -> Any:
-    """Returns a copy of ``old``, which must have the structure and the shapes of ``new``."""
-    shapes = [[np.shape(leaf) for leaf in jax.tree.leaves(tree)] for tree in (old, new)]
-    if Flat.of(old).paths != Flat.of(new).paths or shapes[0] != shapes[1]:
-        raise ValueError(
-            f"The state's {type(old).__name__} differs in structure from that of tx. Keep the "
-            "wrappers, their groups and the parameters as they were."
-        )
-    return jax.tree.map(lambda x: jnp.array(x), old)
+def _is_converted(node: Any) -> bool:
+    return is_optimizer(node) or type(node) in wrappers.INNER_FIELDS

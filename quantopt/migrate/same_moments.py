@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,73 +10,85 @@ import optax
 
 from quantopt._engine.moments import is_ours
 from quantopt._engine.optimizer import owner_of
-from quantopt.ops.rules import Rule
-from quantopt.state import UpdateTraceState
+from quantopt.migrate.links import RULES
+from quantopt.ops import rules
+from quantopt.state import UpdateTraceState, Variant, variant_of
 
-# Adam's mu**2 cannot pass this many times its nu, for any betas up to 0.9 and 0.99999.
+_OPTAX_VARIANTS = {
+    optax.ScaleByAdamState: Variant.ADAM,
+    optax.ScaleByBeliefState: Variant.ADABELIEF,
+    optax.ScaleByAmsgradState: Variant.CORRECTED_MAXIMUM,
+}
+_SAME_NAME = "Continue with the optimizer of the same name."
+# Adam's mu**2 cannot pass this many times its nu, for any b1 up to 0.9 and b2 from 0.82 to 0.99999.
 _MOST_RATIO = 1e4
 
 
-def check_family(old: Any, new: Any, rules: Mapping[type, Rule], ends_chain: bool) -> None:
-    """Raises if our ``old`` state is of another optimizer than ``new``, which has its fields.
-
-    Args:
-        old: One link of the state that is being converted.
-        new: The link of a fresh state.
-        rules: The rule of each state class, ours and Optax's.
-        ends_chain: ``new`` comes last in its chain, after other links.
-    """
-    after_rate = isinstance(old, UpdateTraceState) and isinstance(new, optax.TraceState)
-    if is_ours(old) and not (
-        ends_chain if after_rate else type(old) is rules[type(new)].state_class
-    ):
-        raise ValueError(
-            f"The state's {type(old).__name__} has the fields of tx's {type(new).__name__}, but "
-            "they mean something else there. Continue with the optimizer of the same name."
-        )
-
-
-def check_same(old: Any, new: Any, ends_chain: bool) -> None:
+def check(old: Any, new: Any, old_ends: bool, new_ends: bool) -> None:
     """Raises if ``new`` would misread the moments of ``old``.
-
-    A quantopt state does not say which variant of Adam wrote it, so there the user must know.
 
     Args:
         old: One link of the state that is being converted.
         new: The link of a fresh state that has the same fields.
-        ends_chain: ``old`` comes last in its chain, after other links.
+        old_ends: ``old`` comes last in its chain, after other links.
+        new_ends: So does ``new``.
     """
-    if is_ours(old) or type(old) is type(new):
-        return
     owner = owner_of(new) if is_ours(new) else None
-    if type(old) is not (owner.optax_state if owner else type(new)):
+    if not is_ours(old):
+        same = type(old) is (owner.optax_state if owner else type(new))
+    elif isinstance(old, UpdateTraceState) and isinstance(new, optax.TraceState):
+        same = new_ends
+    else:
+        same = type(old) is RULES[type(new)].state_class
+    if not same:
         raise ValueError(
-            f"The state's {type(old).__name__} has the fields that tx keeps, but they mean "
-            "something else there. Continue optax.adabelief with quantopt.adabelief, optax.amsgrad "
-            "with quantopt.amsgrad, and each other optimizer with the one of its own name."
+            f"The state's {type(old).__name__} has the fields of tx's {type(new).__name__}, but "
+            f"they mean something else there. {_SAME_NAME}"
         )
-    if owner and isinstance(old, optax.TraceState) and ends_chain and owner.has_rate:
+    _check_variant(_variant(old), new)
+    if owner and isinstance(old, optax.TraceState) and old_ends and owner.has_rate:
         raise ValueError(
             "The state's TraceState ends its chain, so it sums finished updates, as in optax.lars. "
-            "tx sums gradients. Continue with the optimizer of the same name."
+            f"tx sums gradients. {_SAME_NAME}"
         )
-    if isinstance(new, UpdateTraceState) and not ends_chain:
+    if isinstance(new, UpdateTraceState) and isinstance(old, optax.TraceState) and not old_ends:
         raise ValueError(
             "The state's TraceState sums gradients, as in optax.sgd, but tx sums finished updates. "
-            "Continue with the optimizer of the same name."
+            f"{_SAME_NAME}"
         )
-    if isinstance(old, optax.ScaleByAdamState) and not _could_be_adams(old):
-        warnings.warn(
-            "The state's mu and nu do not look like a mean and a mean square. optax.adamax and "
-            "optax.contrib.adopt use Adam's state class for other quantities, and cannot be "
-            "continued as Adam. If this state is Adam's own, ignore this.",
-            stacklevel=2,
-        )
+    if owner and isinstance(old, optax.ScaleByAdamState):
+        _check_could_be_adams(old, rules.Adam.Scalars(*owner.scalars(jnp.int32(0))))
 
 
-def _could_be_adams(state: optax.ScaleByAdamState) -> bool:
-    """Adamax's ``nu`` bounds ``mu`` itself. Adam's does only if every gradient is 1 or more."""
-    pairs = list(zip(jax.tree.leaves(state.mu), jax.tree.leaves(state.nu), strict=True))
-    if all(((jnp.abs(mu) <= nu) & (nu > 0)).all() for mu, nu in pairs):
-        return not pairs
-    return not any(((mu * mu > _MOST_RATIO * nu) & (nu > 0)).any() for mu, nu in pairs)
+def check_bitsandbytes(new: Any) -> None:
+    """Raises if ``new`` is of a variant of Adam that bitsandbytes does not have."""
+    if _variant(new).has_belief:
+        _check_variant(Variant.ADAM, new)
+
+
+def _variant(state: Any) -> Variant:
+    return variant_of(state) if is_ours(state) else _OPTAX_VARIANTS.get(type(state), Variant.UNSAID)
+
+
+def _check_variant(found: Variant, new: Any) -> None:
+    if Variant.UNSAID not in (found, _variant(new)):
+        _variant(new).check(found)
+
+
+def _check_could_be_adams(state: optax.ScaleByAdamState, own: rules.Adam.Scalars) -> None:
+    """ADOPT has Adam's state class, but its ``mu`` is divided by the root of ``nu`` already."""
+    b1, b2 = float(own.b1), float(own.b2)  # type: ignore[arg-type]
+    if b1 * b1 >= b2:
+        return  # Then Adam's own ratio has no bound.
+    most = max(_MOST_RATIO, 2 * (1 - b1) ** 2 / ((1 - b2) * (1 - b1 * b1 / b2)))
+    for mu, nu in zip(jax.tree.leaves(state.mu), jax.tree.leaves(state.nu), strict=True):
+        if not jnp.issubdtype(nu.dtype, jnp.floating):
+            continue  # Reading the moments refuses this.
+        # A nu near the least of its dtype has lost its small terms.
+        floor = jnp.finfo(nu.dtype).tiny / (1 - b2)
+        if ((jnp.float32(mu) ** 2 > most * jnp.float32(nu)) & (nu > floor)).any():
+            raise ValueError(
+                f"The state's mu**2 is over {most:.0f} times its nu, which no mean and mean square "
+                "of Adam's can be. optax.contrib.adopt keeps other quantities in Adam's state "
+                "class. Continue it with quantopt.quantize_state(optax.contrib.adopt(...))."
+            )

@@ -1,7 +1,5 @@
 """convert_state moves a job without losing its moments or its step count."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -189,10 +187,23 @@ def test_each_link_keeps_its_own_count():
         convert_state(state[::2], quantopt.adam8bit(RATE), PARAMS)
 
 
-def test_a_bitsandbytes_state_without_a_leaf_warns():
+def test_a_bitsandbytes_state_without_a_leaf_is_refused():
     saved = {"state": {0: {"step": 900, "state1": np.ones(3), "state2": np.ones(3)}}}
-    with pytest.warns(UserWarning, match=r"no entry for params\[1\]"):
+    with pytest.raises(ValueError, match=r"no entry for params\[1\]"):
         convert_state(saved, quantopt.adam(1.0), [jnp.ones(3), jnp.ones(4)])
+
+
+def test_a_bitsandbytes_leaf_that_joined_late_keeps_the_size_of_its_steps():
+    def entry(steps):  # After a gradient of one at each step.
+        return {"step": steps, "state1": [1 - 0.9**steps], "state2": [1 - 0.999**steps]}
+
+    group = {"params": [0, 1], "betas": (0.9, 0.999)}
+    saved, ones = (
+        {"state": {0: entry(900), 1: entry(2)}, "param_groups": [group]},
+        [jnp.ones(1)] * 2,
+    )
+    tx = quantopt.adam(1.0)
+    np.testing.assert_allclose(tx.update(ones, convert_state(saved, tx, ones))[0], -1, rtol=1e-4)
 
 
 # Those whose moments are the same averages as one of ours, whatever they then do with them.
@@ -223,11 +234,12 @@ def test_every_optax_state_continues_with_the_same_step_or_is_refused(name):
     targets |= {"sgd": quantopt.sgd(1e-2, 0.9), "maximum": quantopt.adam(1e-2, amsgrad=True)}
     for family, tx in targets.items():
         try:
-            with warnings.catch_warnings(action="error", category=UserWarning):
-                converted = convert_state(state, tx, params)
-        except (ValueError, UserWarning):
+            converted = convert_state(state, tx, params)
+        except ValueError:
             assert name != family
             continue
-        assert name in SAME_MOMENTS.get(family, ()), family
+        # Adamax's maximum can have any value that Adam's mean square can.
+        alike = family == "adam" and name.startswith("adamax")
+        assert alike or name in SAME_MOMENTS.get(family, ()), family
         if name == family:
             assert_close(update(tx, grads[3], converted)[0], expected)
