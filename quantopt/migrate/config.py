@@ -34,10 +34,11 @@ _BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
 _NOTHING = ("none", "null", "~", "")
 # The same option in another library. Spelling alone would not find these.
 _SYNONYMS = [
-    {"lr", "learning_rate", "alpha"},
+    {"lr", "learning_rate"},
     {"betas", "b1", "beta1"},
     {"betas", "b2", "beta2"},
-    {"e", "eps", "epsilon"},
+    {"e", "eps", "epsilon", "adam_eps", "adam_epsilon"},
+    {"is_paged", "paged"},
     {"l2", "wd", "weight_decay"},
     {"t_total", "total_steps"},
     {"loss_scale", "div_scale"},
@@ -69,10 +70,39 @@ def from_config(optimizer: str, **options: Any) -> optax.GradientTransformationE
     return _call(name, _BUILDERS[name], options)
 
 
+def _misspelt(word: str, names: Iterable[str]) -> list[str]:
+    """Returns the one name that is a slip of one letter away, if there is such a name.
+
+    Any further off, or with another digit, a name means something else, as ``adam_eps_root`` does
+    beside ``adam_eps``, and ``adam8bit`` beside ``adam4bit``.
+    """
+
+    def is_slip(name: str) -> bool:
+        same = sum(
+            run.size for run in difflib.SequenceMatcher(a=word, b=name).get_matching_blocks()
+        )
+        digits = [list(filter(str.isdigit, each)) for each in (word, name)]
+        return same >= max(len(word), len(name), 4) - 1 and digits[0] == digits[1]
+
+    close = list(filter(is_slip, names))
+    return close if len(close) == 1 else []
+
+
+def _hint_for_optimizer(key: str) -> str:
+    family = key.rpartition(".")[2].removesuffix("8bit")
+    for module in optax, optax.contrib:
+        if family not in _BUILDERS and callable(getattr(module, family, None)):
+            return f" For 8-bit state, pass {module.__name__}.{family} to quantopt.quantize_state."
+    # A misspelt name with no prefix may be an upstream's own.
+    bare = {name.rpartition(".")[2].lower(): name for name in reversed(_BUILDERS)}
+    close = _misspelt(key, bare)
+    return f" Did you mean {bare[close[0]]!r}?" if close else _suggest(key, _BUILDERS)
+
+
 def _suggest(word: str, valid: Iterable[str]) -> str:
     lowered = {name.lower(): name for name in valid}
     same = [name for group in _SYNONYMS if word in group for name in sorted(group & set(lowered))]
-    close = same or difflib.get_close_matches(word, lowered, n=1)
+    close = same or _misspelt(word, lowered)
     return f" Did you mean {' and '.join(repr(lowered[name]) for name in close)}?" if close else ""
 
 
@@ -90,11 +120,7 @@ def _find(optimizer: object) -> str:
         )
     if exact:
         return exact[0]
-    hint = _suggest(key, _BUILDERS)
-    if "." not in key:  # A misspelt name with no prefix may be nearest to an upstream's own.
-        bare = {name.rpartition(".")[2].lower(): name for name in reversed(_BUILDERS)}
-        close = difflib.get_close_matches(key, bare, n=1)
-        hint = f" Did you mean {bare[close[0]]!r}?" if close else hint
+    hint = _hint_for_optimizer(key)
     raise ValueError(f"Unknown optimizer {optimizer!r}.{hint} The names are {list(_BUILDERS)}.")
 
 

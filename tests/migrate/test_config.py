@@ -111,3 +111,23 @@ def test_openai_adam_checks_its_arguments(bad):
     good = {"learning_rate": 1, "schedule": "warmup_linear", "warmup": 0.1, "t_total": 10}
     with pytest.raises(ValueError, match=f"^{next(iter(bad))} must be"):
         quantopt.openai_adam(**good | bad)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "hint"),
+    [
+        ("muon8bit", {"adam_eps": 1e-8}, "Did you mean 'eps'?"),
+        ("ademamix", {"lr": 1}, "Did you mean 'learning_rate'?"),
+        ("nadam8bit", {}, "pass optax.nadam to quantopt.quantize_state"),
+        ("adan", {}, "pass optax.adan to quantopt.quantize_state"),
+        ("rmsprop", {"alpha": 0.99}, None),
+        ("adam", {"b3": 0.9}, None),
+        ("SGDNesterov8bit", {}, None),
+        ("adamw_torch_4bit", {}, None),
+        ("adamw4bit", {}, None),
+    ],
+)
+def test_a_hint_never_leads_to_something_else(name, options, hint):
+    with pytest.raises(ValueError) as raised:
+        quantopt.from_config(name, **options)
+    assert hint in str(raised.value) if hint else "Did you mean" not in str(raised.value)
