@@ -47,6 +47,8 @@ def _build(
             f"codec={codec!r}": None if codec is None else 32 if codec == FLOAT else 8,
         }
     )
+    if name.startswith(("LAMB", "LARS")) and (name.endswith("8bit") or optim_bits == 8):
+        options.setdefault("max_unorm", 0.0)  # Their 8-bit kernels have no limit.
     if bits == 8 and codec in (None, "8bit"):
         options["codec"] = Blockwise(8, 128 if block_wise else None, min_8bit_size)
     elif min_8bit_size != 4096 or not block_wise:

@@ -94,12 +94,12 @@ def _limited(
     name: str,
     rounding: RoundingName,
 ) -> Optimizer:
-    """Cuts each leaf's direction to ``max_unorm`` times its weights' norm, unless that is zero."""
+    """Cuts each leaf's direction to ``max_unorm`` times its weights' norm, if neither is zero."""
     checks.non_negative(max_unorm=max_unorm)
 
     def factor(param: jax.Array, update: jax.Array) -> jax.Array:
         limit, square = max_unorm * jnp.sqrt(sum_of_squares(param)), sum_of_squares(update)
-        return jnp.where((max_unorm > 0) & ~jnp.isnan(square), clip_factor(square, limit), 1.0)
+        return jnp.where((limit > 0) & ~jnp.isnan(square), clip_factor(square, limit), 1.0)
 
     step = plain_step(scaling, direction.storage, direction.backend)
     return in_stages(direction, scale_by_norms(name, factor), step, rounding=rounding)

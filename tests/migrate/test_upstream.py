@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from cases import normal, relative_error, run
 from recorded import NAMES, Recording
 
 import quantopt
@@ -140,3 +141,20 @@ def test_openai_clipping_keeps_a_bad_value_in_its_element():
     tx = quantopt.openai_adam8bit(0.1, "warmup_constant", 0, 10, max_grad_norm=1)
     g = jnp.ones(4096).at[7].set(jnp.nan)
     assert np.flatnonzero(~np.isfinite(tx.update(g, tx.init(g))[0])).tolist() == [7]
+
+
+@pytest.mark.parametrize(
+    ("name", "plain", "options"), [("LAMB", "Adam", {}), ("LARS", "SGD", {"momentum": 0.9})]
+)
+def test_a_leaf_that_starts_at_zero_moves_under_lamb_and_lars(name, plain, options):
+    """Their 8-bit kernels set no limit, and so are Adam's and SGD's."""
+    grads = normal((16, 512)) + normal((20, 16, 512), 1)
+
+    def moved(name, **more):
+        tx = quantopt.from_config(f"bitsandbytes.{name}", lr=1e-3, **options, **more)
+        return run(tx, np.zeros((16, 512), np.float32), grads).params
+
+    for unlimited in moved(f"{name}8bit"), moved(name, optim_bits=8):
+        assert relative_error(unlimited, moved(plain)) < 0.02
+    assert moved(name).all()
+    assert relative_error(moved(f"{name}8bit", max_unorm=0.1), moved(name, max_unorm=0.1)) < 0.02
