@@ -126,3 +126,9 @@ def mask_leaves(mask: Any, params: Any) -> list[bool]:
             f"mask must have the structure of params, or be a prefix of it: {error}"
         ) from None
     return [value for pair in zip(flags, subtrees, strict=True) for value in spread(*pair)]
+
+
+def with_dtype_of(old: Any, new: Any) -> Any:
+    """Returns a leaf of a new state in the dtype that it had before the step."""
+    dtype = jax.typeof(old).dtype
+    return new if jax.typeof(new).dtype == dtype else jnp.asarray(new, dtype)

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from jax.tree_util import KeyPath
 
+from quantopt._engine import casts
 from quantopt._engine.optimizer import FusedOptimizer, owner_of
 from quantopt._trees import Flat, leaf_name
 from quantopt.ops import rules
@@ -38,6 +39,16 @@ def our_states(state: optax.OptState) -> list[Any]:
 def map_our_states(function: Callable[[Any], Any], state: optax.OptState) -> optax.OptState:
     """Replaces each of :func:`our_states`, in that order."""
     return jax.tree.map(lambda x: function(x) if is_ours(x) else x, state, is_leaf=is_ours)
+
+
+def widened(tree: Any, dtypes: Sequence[Any]) -> Any:
+    """Casts the arrays of these dtypes to float32, but not those in our optimizers' states."""
+
+    def widen(node: Any) -> Any:
+        is_narrow = hasattr(node, "dtype") and node.dtype in dtypes
+        return node.astype(jnp.float32) if is_narrow else node
+
+    return jax.tree.map(widen, tree, is_leaf=is_ours)
 
 
 def abstract_init(
@@ -115,6 +126,9 @@ class StoredMoments:
     def read(self, i: int, path: KeyPath) -> tuple[jax.Array, ...]:
         """Returns a leaf's moments."""
         layout, (values, metas) = self.layout(i, path), to_device(self.arrays(i))
+        shape = values[0].shape if layout is None else layout.shape
+        if metas and casts.could_be_cast(shape, values[0], metas[0], casts.ANY_BLOCK):
+            values, metas = casts.poisoned(values, metas)
         if layout is None:
             return tuple(
                 value.astype(jnp.promote_types(value.dtype, "float32")) for value in values

@@ -11,11 +11,20 @@ import jax
 import optax
 
 from quantopt._engine import checks, links
-from quantopt._engine.moments import decode_fields, is_field, is_ours, shapes_by_path
+from quantopt._engine.moments import (
+    decode_fields,
+    is_field,
+    is_ours,
+    our_states,
+    shapes_by_path,
+    widened,
+)
 from quantopt._engine.optax_states import OPTAX_STATES, FieldKind
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.storage import CONVERT, FLOAT, Codec, Storage
+from quantopt._trees import with_dtype_of
 from quantopt.ops import rules
+from quantopt.ops.stochastic import HALF_TYPES
 from quantopt.state import SignedField
 
 Fields = Mapping[type, Mapping[str, FieldKind]]
@@ -91,12 +100,15 @@ def quantize_state(
     ) -> tuple[optax.Updates, optax.OptState]:
         _check_quantized(state, kinds)
         shapes = shapes_by_path(updates if params is None else params)
-        updates, floats = tx.update(updates, decode_fields(state, shapes), params, **extra)
+        floats = decode_fields(state, shapes)
+        if any(map(is_field, our_states(state))):  # Optax expects one dtype of all that it mixes.
+            updates, floats = widened((updates, floats), HALF_TYPES)
+        updates, floats = tx.update(updates, floats, params, **extra)
 
         def encode(old: Any, new: Any) -> Any:
-            return (
-                stores[isinstance(old, SignedField)].update(new, old)[1] if is_field(old) else new
-            )
+            if is_field(old):
+                return stores[isinstance(old, SignedField)].update(new, old)[1]
+            return new if is_ours(old) else with_dtype_of(old, new)
 
         return updates, jax.tree.map(encode, state, floats, is_leaf=is_ours)
 

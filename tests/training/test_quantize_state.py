@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 from cases import assert_close, assert_identical, normal, relative_error, run
-from every_optax import EVERY_OPTAX
+from every_optax import EVERY_OPTAX, with_extras
 
 import quantopt
 from quantopt._engine.moments import our_states
@@ -155,3 +155,21 @@ def test_its_state_is_read_edited_converted_and_pickled():
     reset = quantopt.map_moments(lambda path, name, x: x * (name == "nu"), state, tx, PARAMS)
     moments = quantopt.decode_state(reset, PARAMS)[1][0]
     assert not moments.mu["in"].any() and moments.nu["in"].all()
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_no_optimizers_state_changes_its_dtypes(dtype):
+    params = jnp.ones((64, 64), dtype)
+    for name, build in EVERY_OPTAX.items():
+        plain = build()
+        tx = quantopt.quantize_state(plain)
+        step = functools.partial(with_extras, tx)
+        try:
+            old = jax.eval_shape(tx.init, params)
+            new = jax.eval_shape(step, params, old, params)[1]
+        except (ValueError, TypeError):  # Then Optax must refuse these weights too.
+            with pytest.raises((ValueError, TypeError)):
+                with_extras(plain, params, plain.init(params), params)
+            continue
+        before, after = ([x.dtype for x in jax.tree.leaves(state)] for state in (old, new))
+        assert before == after, name
