@@ -183,7 +183,7 @@ def accumulate(
         verdict = should_skip_update_fn and should_skip(
             optax.tree.zeros_like(params), zero(), params
         )
-        inner, empty = tx.init(params), empty_sums(params)
+        inner, empty = loss_scale.roomy_state(tx.init(params), params), empty_sums(params)
         return AccumulateState(
             zero(), zero(), inner, empty, verdict[1] if verdict else (), jnp.array(True)
         )

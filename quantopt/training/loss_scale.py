@@ -10,10 +10,10 @@ import optax
 from jax.tree_util import KeyPath
 
 from quantopt._engine import checks, links
-from quantopt._engine.moments import is_ours
+from quantopt._engine.moments import widened
 from quantopt._fusion import facts, gradients, origins
 from quantopt._fusion.match import UpdateFunction, arrays_in
-from quantopt._trees import Flat, as_float_array, leaf_name
+from quantopt._trees import Flat, as_float_array, leaf_name, with_dtype_of
 
 
 class _Unscaled(NamedTuple):
@@ -41,26 +41,23 @@ def unscaled(grads: optax.Updates, loss_scale: Any) -> optax.Updates:
     return flat.rebuild(list(map(divided, flat.paths, flat.leaves)))
 
 
+def roomy_state(state: optax.OptState, params: Any) -> optax.OptState:
+    """Widens what Optax keeps in float16 for float16 weights, where true gradients underflow."""
+    half = any(param.dtype == jnp.float16 for param in arrays_in(params))
+    return widened(state, [jnp.float16]) if half else state
+
+
 def keeping_dtypes(tx: Any, extra: dict[str, Any]) -> UpdateFunction:
     """Returns ``tx.update``, for gradients that we may have widened.
 
-    Optax's 16-bit moments would turn float32 on meeting them, which no loop or branch allows. So
-    they are widened too for the step, and then cast back.
+    Optax's moments would take the gradients' dtype, which no loop or branch allows. So they keep
+    those of :func:`roomy_state`.
     """
 
-    def widened(node: Any) -> Any:
-        return node.astype(jnp.float32) if getattr(node, "dtype", None) == jnp.float16 else node
-
-    def like(old: Any, new: Any) -> Any:
-        dtype = jax.typeof(old).dtype
-        return new if jax.typeof(new).dtype == dtype else jnp.asarray(new, dtype)
-
     def update(grads: optax.Updates, state: optax.OptState, params: Any) -> Any:
-        given = state
-        if any(param.dtype == jnp.float16 for param in arrays_in(params)):
-            given = jax.tree.map(widened, state, is_leaf=is_ours)
-        updates, new = tx.update(grads, given, params, **extra)
-        return updates, jax.tree.map(like, state, new)
+        state = roomy_state(state, params)
+        updates, new = tx.update(grads, state, params, **extra)
+        return updates, jax.tree.map(with_dtype_of, state, new)
 
     return update
 

@@ -67,8 +67,9 @@ def test_float16_gradients_are_widened_before_they_are_divided():
 def test_16_bit_updates_and_state_keep_their_dtype_through_branches(dtype, wrap):
     inner = optax.apply_if_finite(optax.chain(optax.trace(0.9), quantopt.sgd(0.25)), 3)
     tx, params = optax.apply_if_finite(wrap(inner), 3), jnp.ones(8, dtype)
-    updates, state = tx.update(4 * params, tx.init(params), params, loss_scale=4.0)
-    assert updates.dtype == optax.tree.get(state, "trace").dtype == dtype
+    roomy = jnp.float32 if dtype == jnp.float16 else dtype
+    updates, state = tx.update(4 * params, tx.init(params.astype(roomy)), params, loss_scale=4.0)
+    assert (updates.dtype, optax.tree.get(state, "trace").dtype) == (dtype, roomy)
     assert (updates == -0.25).all()
 
 
@@ -80,3 +81,20 @@ def test_a_given_scale_replaces_that_of_cpu_adam(wrap):
         return jax.jit(tx.update)(grads, tx.init(PARAMS), PARAMS, loss_scale=given)[0]
 
     assert_close([update(64, None), update(64, 8.0)], [update(-1, None)] * 2)
+
+
+@pytest.mark.parametrize("wrap", [quantopt.in_place, lambda tx: quantopt.accumulate(tx, 1)])
+@pytest.mark.parametrize(
+    "tx",
+    [optax.adam(1e-3), optax.chain(optax.ema(0.9), quantopt.adam(1e-3, rounding="nearest"))],
+    ids=["adam", "ema"],
+)
+def test_optaxs_moments_of_float16_weights_hold_small_true_gradients(tx, wrap):
+    def moved(dtype):
+        params = jnp.zeros(8, dtype)
+        state, update = wrap(tx).init(params), jax.jit(wrap(tx).update)
+        for _ in range(5):
+            updates, state = update(params + 2.0**-8, state, params, loss_scale=2.0**16)
+        return np.float32(updates)
+
+    assert_close(moved(jnp.float16), moved(jnp.float32), 2e-3)
