@@ -7,6 +7,7 @@ from quantopt._inspect.edit_state import decode_state, map_moments
 from quantopt._inspect.explain import explain
 from quantopt._inspect.memory import memory_report
 from quantopt._inspect.shardings import state_shardings
+from quantopt._version import __version__ as __version__
 from quantopt.clipping import clip_by_global_norm, clip_by_percentile
 from quantopt.migrate.config import from_config
 from quantopt.migrate.convert import convert_state
@@ -37,8 +38,6 @@ from quantopt.training.finite import apply_if_finite
 from quantopt.training.in_place import apply_gradients, in_place
 from quantopt.training.master import master_weights
 from quantopt.training.quantized_state import quantize_state
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Blockwise",

@@ -20,6 +20,7 @@ from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.tree_util import PyTreeDef
 
+from quantopt._version import __version__
 from quantopt.ops import backends, sharding
 from quantopt.ops.backends import xla
 from quantopt.ops.backends.base import BackendName, Target
@@ -87,9 +88,9 @@ def _sharded_step(call: _KernelCall, placed: NamedSharding | None, x: Operands) 
         if mesh.empty:
             return _bind(dataclasses.replace(call, unsharded=True), x)
         placed = _guess_sharding(mesh, x)
-    runner = (
-        sharding.as_compiled if placed is None else functools.partial(sharding.as_named, placed)
-    )
+    runner = functools.partial(sharding.as_compiled, f"{__version__} {call}")
+    if placed is not None:
+        runner = functools.partial(sharding.as_named, placed)
     return sharding.per_shard(functools.partial(_bind, call), spec, x, runner)
 
 

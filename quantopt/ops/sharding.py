@@ -10,12 +10,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
@@ -49,6 +51,16 @@ def fit(sharding: NamedSharding, shape: Shape) -> NamedSharding:
     """Returns as much of a parameter's sharding as divides an array of its state."""
     split = zip(names_by_axis(sharding.spec, len(shape)), shape, strict=True)
     return NamedSharding(sharding.mesh, _spec([_take(n, size, sharding.mesh) for n, size in split]))
+
+
+def placed_like(array: Any, model: Any) -> Any:
+    """Splits an array as another is, along explicit mesh axes. Either may be ``None``."""
+    if array is None or model is None:
+        return array
+    now, wanted = jax.typeof(array).sharding, jax.typeof(model).sharding
+    if not now.mesh.explicit_axes or now.spec == wanted.spec:
+        return array
+    return jax.sharding.reshard(array, NamedSharding(now.mesh, wanted.spec))
 
 
 def _parts(x: Operands, batch: int) -> Shape:
@@ -223,13 +235,20 @@ def varying_axes(array: jax.Array) -> frozenset[Any]:
     return jax.typeof(array).manual_axis_type.varying
 
 
-def as_compiled(step: Step, spec: StepSpec, x: Operands, batch: int) -> Results:
-    """A ``Runner`` that learns the sharding from the compiler."""
+def as_compiled(label: str, step: Step, spec: StepSpec, x: Operands, batch: int) -> Results:
+    """A ``Runner`` that learns the sharding from the compiler.
+
+    The program that JAX caches does not hold ``step``, which is lowered later, for one shard. So it
+    holds a digest of ``label``, which must differ wherever the steps do.
+    """
     leaves, tree = jax.tree.flatten(x)
     # Inside a partly manual shard_map, the compiler hands `partition` shardings that have no mesh,
     # so it cannot build a replicated one to fall back on. It can only pass on what it is given.
     # These one-element arrays, one of each rank, are always replicated, and lend it theirs.
-    spares = [jnp.zeros((1,) * rank) for rank in sorted({array.ndim for array in leaves})]
+    # There are two or more, and each carries a word of the digest.
+    ranks = sorted({array.ndim for array in leaves})
+    words = np.frombuffer(hashlib.sha512(label.encode()).digest(), np.uint32)
+    spares = [jnp.full((1,) * rank, word) for rank, word in zip(ranks, words, strict=False)]
     count = len(leaves)
 
     def flat_step(*arrays: jax.Array) -> list[jax.Array]:
