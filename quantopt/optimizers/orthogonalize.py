@@ -1,21 +1,25 @@
-"""Muon's orthogonalisation, one matrix of a stack at a time."""
+"""Muon's orthogonalisation, one matrix of a stack at a time on each device."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.sharding import NamedSharding
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
 from quantopt._engine import checks
 from quantopt._fusion import gradients
 from quantopt._trees import leaf_name
+from quantopt.ops.sharding import names_by_axis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,21 +59,36 @@ class Orthogonalizer:
         scale: Any = math.sqrt(max(1, fan_out / max(fan_in, 1)))
         if self.consistent_rms is not None:
             scale = math.sqrt(max(fan_in, fan_out)) * self.consistent_rms
-        sizes = [n if axis in inputs + outputs else 1 for axis, n in enumerate(x.shape)]
-        stack = [n // max(size, 1) for n, size in zip(x.shape, sizes, strict=True)]
+        # Each turn takes one matrix from each part of a stack that a device may hold.
+        parts = [n if a in inputs + outputs else _parts(x, a) for a, n in enumerate(x.shape)]
+        turns = [n // max(part, 1) for n, part in zip(x.shape, parts, strict=True)]
 
-        def one_matrix(i: jax.Array | int, carry: tuple[jax.Array, jax.Array]) -> Any:
+        # Optax would merge the stack's axes, and a split one would have to be gathered for that.
+        own = sorted(inputs + outputs)
+        numbers = type(numbers)(*(tuple(map(own.index, axes)) for axes in (inputs, outputs)))
+        each_matrix: Any = functools.partial(self._newton_schulz, numbers=numbers)
+        for axis in sorted(set(range(x.ndim)) - set(own)):
+            each_matrix = jax.vmap(each_matrix, axis, axis)
+
+        def turn(i: jax.Array | int, carry: tuple[jax.Array, jax.Array]) -> Any:
             whole, product = carry
-            start = jnp.unravel_index(i, stack)
-            old = lax.dynamic_slice(whole, start, sizes).astype(product.dtype)
-            new = self._newton_schulz(old, numbers)
-            whole = lax.dynamic_update_slice(whole, (scale * new).astype(x.dtype), start)
-            return whole, product + jnp.sum(old * new)
+            start = _interleaved([0] * x.ndim, jnp.unravel_index(i, turns))
+            old = lax.dynamic_slice(whole, start, _interleaved(parts, [1] * x.ndim))
+            old = lax.squeeze(old, inner).astype(product.dtype)
+            new = each_matrix(old)
+            done = lax.expand_dims((scale * new).astype(x.dtype), inner)
+            product += jnp.sum(old * new) if self.adaptive else 0
+            return lax.dynamic_update_slice(whole, done, start), product
 
-        carry, count = (x, jnp.zeros((), jnp.promote_types(x.dtype, jnp.float32))), math.prod(stack)
-        x, product = (
-            one_matrix(0, carry) if count == 1 else lax.fori_loop(0, count, one_matrix, carry)
+        inner, placed = range(1, 2 * x.ndim, 2), jax.typeof(x).sharding
+        split = placed.update(spec=jax.P(*_interleaved(placed.spec, [None] * x.ndim)))
+        carry = (
+            _reshaped(x, _interleaved(parts, turns), split),
+            jnp.zeros((), jnp.promote_types(x.dtype, jnp.float32)),
         )
+        count = math.prod(turns)
+        whole, product = turn(0, carry) if count == 1 else lax.fori_loop(0, count, turn, carry)
+        x = _reshaped(whole, x.shape, placed)
         return gradients.scale(x, product) if self.adaptive else x
 
     def _newton_schulz(self, x: jax.Array, numbers: Any) -> jax.Array:
@@ -87,3 +106,19 @@ class Orthogonalizer:
         )
         direction: Any = tx.update(x, tx.init(x))[0]
         return direction
+
+
+def _parts(x: jax.Array, axis: int) -> int:
+    """Returns a number of equal parts of an axis, none of which lies on two devices."""
+    placed = jax.typeof(x).sharding
+    mesh = jax.sharding.get_abstract_mesh() if placed.mesh.empty else placed.mesh
+    names = (*names_by_axis(placed.spec, x.ndim)[axis], *mesh.auto_axes)
+    return math.gcd(x.shape[axis], math.prod(mesh.shape[name] for name in names))
+
+
+def _interleaved(outer: Iterable[Any], inner: Iterable[Any]) -> list[Any]:
+    return [each for pair in zip(outer, inner, strict=True) for each in pair]
+
+
+def _reshaped(x: jax.Array, shape: Sequence[int], placed: NamedSharding) -> jax.Array:
+    return lax.reshape(x, shape, out_sharding=placed if placed.mesh.explicit_axes else None)
