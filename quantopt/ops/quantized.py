@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from quantopt.ops.codec import grids, packing
 from quantopt.ops.codec.kinds import MomentKind
-from quantopt.ops.codec.layout import MAX_BLOCK, MIN_BLOCK, Layout, Shape
+from quantopt.ops.codec.layout import MAX_BLOCK, MIN_BLOCK, Layout, Shape, is_narrow
 from quantopt.ops.sharding import on_whole_blocks
 
 
@@ -94,7 +94,7 @@ def encode_array(x: jax.Array, layout: Layout, kind: MomentKind) -> tuple[jax.Ar
 
     def encode(layout: Layout, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         blocks = packing.split(x.reshape(layout.shape).astype(jnp.float32), layout)
-        codes, grid = grids.encode(blocks, kind, layout.bits)
+        codes, grid = grids.encode(blocks, kind, layout.bits, narrow=is_narrow(layout.shape))
         return packing.join_codes(codes, layout, kind), grid.pack().reshape(layout.meta_shape)
 
     codes, meta = on_whole_blocks(encode, layout, x)

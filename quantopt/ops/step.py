@@ -27,6 +27,7 @@ class StepSpec:
         one_block: The whole leaf is one block, which takes two passes over it.
         coupled_decay: Whether the scalar ``l2`` can be other than zero.
         skippable: Whether the scalar ``skip`` can be other than zero.
+        narrow: Whether the leaf's last axis is so short that each block mixes all of it.
     """
 
     rule: Rule
@@ -34,6 +35,7 @@ class StepSpec:
     one_block: bool = False
     coupled_decay: bool = False
     skippable: bool = False
+    narrow: bool = False
 
     @property
     def reads_param(self) -> bool:
@@ -120,11 +122,10 @@ def step_moments(
     if x.metas:
         assert blocks is not None
         old_grids = [grids.Grid.unpack(meta) for meta in x.metas]
-        old = spec.rule.from_coded(
-            tuple(map(grids.decode, x.moments, old_grids, spec.rule.moments.values()))
-        )
-        direction, moments = spec.rule.step(own, g, old)
-        new = Results(*_encode(spec.rule, moments, old_grids, blocks, x.step_count))
+        values = tuple(map(grids.decode, x.moments, old_grids, spec.rule.moments.values()))
+        values = spec.rule.allow_for_rounding(own, values, old_grids)
+        direction, moments = spec.rule.step(own, g, spec.rule.from_coded(values))
+        new = Results(*_encode(spec, moments, old_grids, blocks, x.step_count))
     else:
         direction, moments = spec.rule.step(own, g, tuple(m.astype(jnp.float32) for m in x.moments))
         pairs = zip(moments, x.moments, strict=True)
@@ -153,16 +154,18 @@ def write_output(
 
 
 def _encode(
-    rule: Rule, moments: Arrays, old_grids: list[grids.Grid], blocks: Blocks, count: jax.Array
+    spec: StepSpec, moments: Arrays, old_grids: list[grids.Grid], blocks: Blocks, count: jax.Array
 ) -> tuple[Arrays, Arrays]:
     """Returns each moment's codes, and its metadata."""
     codes, metas = [], []
-    kinds = rule.moments.values()
-    for i, (value, kind) in enumerate(zip(rule.to_coded(moments), kinds, strict=True)):
+    kinds = spec.rule.moments.values()
+    for i, (value, kind) in enumerate(zip(spec.rule.to_coded(moments), kinds, strict=True)):
         if blocks.valid is not None:
             value = jnp.where(blocks.valid, value, jnp.zeros_like(value))
         offsets = functools.partial(dither, kind, i, blocks.number, blocks.position, count)
-        code, grid = grids.encode(value, kind, blocks.bits, offsets, old_grids[i], blocks.axis)
+        code, grid = grids.encode(
+            value, kind, blocks.bits, offsets, old_grids[i], blocks.axis, spec.narrow
+        )
         codes.append(code)
         metas.append(grid.pack())
     return tuple(codes), tuple(metas)

@@ -89,6 +89,7 @@ uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Ty
     if (corrupt) moments[k].Fill(1), metas[k].Fill(1);
   }
   param.Fill(1000);
+  job.narrow = type == Type::kFloat16;
   const Kernel kernel = bits ? rule.codes : rule.floats;
   for (; job.count < 3; ++job.count) {
     grad.Fill(300);

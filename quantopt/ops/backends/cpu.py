@@ -134,6 +134,7 @@ def _call(spec: StepSpec, x: Operands, isa: str) -> Results:
         bits=np.int64(layout.bits if layout else 0),
         segment=np.int64(layout.segment if layout else 0),
         block=np.int64(layout.block if layout else 0),
+        narrow=np.bool_(spec.narrow),
     )
     return spec.results(x, results)
 

@@ -9,7 +9,7 @@ encoder picks the grid. Everything here must lower to Triton as well as to XLA.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +71,12 @@ def decode(codes: jax.Array, grid: Grid, kind: MomentKind) -> jax.Array:
     return jnp.where(codes < 0, -magnitude, magnitude)
 
 
+def gap(x: jax.Array, grid: Grid) -> jax.Array:
+    """Returns the distance between codes at a decoded value."""
+    octave = to_bits(jnp.abs(x) + from_bits(grid.knee << _MANTISSA)) & 0x7F800000
+    return from_bits(octave) * (grid.step.astype(jnp.float32) * 2.0**-_MANTISSA)
+
+
 def encode(
     x: jax.Array,
     kind: MomentKind,
@@ -78,6 +84,7 @@ def encode(
     dither: Callable[[jax.Array | None], jax.Array] | None = None,
     previous: Grid | None = None,
     axis: int | tuple[int, ...] = -1,
+    narrow: bool = False,
 ) -> tuple[jax.Array, Grid]:
     """Returns int32 codes and grids for float32 blocks that lie along ``axis``.
 
@@ -91,14 +98,21 @@ def encode(
         dither: Takes which blocks are slow, and returns offsets. By default codes are the nearest.
         previous: The grids that the values were last stored on.
         axis: The axes along which one block lies.
+        narrow: Whether :func:`~quantopt.ops.codec.layout.is_narrow` holds for the leaf.
     """
     size = jnp.abs(x)
     magnitude = jnp.where(size < HUGE, to_bits(size), np.int32(0))
-    largest = magnitude.max(axis, keepdims=True)
-    grid, slow = _choose_grid(magnitude, largest, kind, bits, previous, axis)
+    largest = _of_all_shards(lax.pmax, magnitude.max(axis, keepdims=True), axis)
+    grid, slow = _choose_grid(magnitude, largest, kind, bits, previous, axis, narrow)
     offset = 0.0 if dither is None else dither(slow)
     magnitude = jnp.where(size >= HUGE, largest, magnitude)
     return to_codes(magnitude, x, grid, kind, bits, offset), grid
+
+
+def _of_all_shards(collective: Any, x: jax.Array, axis: int | tuple[int, ...]) -> jax.Array:
+    """Finishes a reduction over a whole leaf, of which ``shard_map`` may show only a part."""
+    names = jax.sharding.get_abstract_mesh().manual_axes if isinstance(axis, tuple) else ()
+    return collective(x, names) if names else x
 
 
 def to_codes(
@@ -158,7 +172,7 @@ def _choose_knee(
         return jnp.where(high - mean <= 4, linear, wide)
     if kind is MomentKind.SIGN:
         if bits == 8:
-            return mean - 2
+            return jnp.where(high - mean <= 5, mean - 2, mean - 4)
         # Steps of more than an octave would round a momentum up on average.
         return jnp.where(high - mean <= 4, linear, high - 4)
     if kind is MomentKind.RATIO:  # With the usual betas it stays below 8.
@@ -171,6 +185,21 @@ def _choose_knee(
     return quiet - jnp.maximum((((high - quiet) * 3) >> 5) - 2, 0)
 
 
+def _knee_for_decades(
+    knee: jax.Array, mean: jax.Array, high: jax.Array, variance: jax.Array, previous: Grid | None
+) -> jax.Array:
+    """Lowers the knee to the quiet values of a block that is spread over decades.
+
+    That doubles the loud values' error, so a few outliers at either end are not enough: the peak
+    must lie far above the mean exponent, and the exponents' ``variance`` must be large. One coarse
+    rounding would erase what the quiet values had gathered, so it takes less to stay than to start.
+    """
+    wide = (high - mean >= 7) & (variance >= 11)
+    if previous is not None:
+        wide |= (previous.step > 0) & (previous.knee < mean) & (variance >= 8)
+    return jnp.where(wide, mean - 2 - jnp.minimum(variance >> 3, 6), knee)
+
+
 def _choose_grid(
     magnitude: jax.Array,
     largest: jax.Array,
@@ -178,20 +207,34 @@ def _choose_grid(
     bits: int,
     previous: Grid | None,
     axis: int | tuple[int, ...],
+    narrow: bool,
 ) -> tuple[Grid, jax.Array | None]:
     """Returns the grids, and for a signed kind which blocks have hardly moved."""
 
     def total(x: jax.Array) -> jax.Array:
         # Integers are cheaper, but a whole leaf's sum would overflow them.
         x = x.astype(jnp.float32) if isinstance(axis, tuple) else x
-        return x.sum(axis, keepdims=True, dtype=x.dtype).astype(jnp.float32)
+        x = x.sum(axis, keepdims=True, dtype=x.dtype)
+        return _of_all_shards(lax.psum, x, axis).astype(jnp.float32)
 
     nonzero = jnp.maximum(total(jnp.minimum(magnitude, 1)), 1.0)
-    mean = ((total(magnitude >> _MANTISSA) + 0.5) / nonzero).astype(jnp.int32)
+
+    def average(x: jax.Array) -> jax.Array:
+        return ((total(x) + 0.5) / nonzero).astype(jnp.int32)
+
+    mean = average(magnitude >> _MANTISSA)
     # The sum wraps, which turns zero into the greatest integer and keeps the others in order.
-    low = ((magnitude + ~_SIGN_BIT).min(axis, keepdims=True) - ~_SIGN_BIT) >> _MANTISSA
+    least = _of_all_shards(lax.pmin, (magnitude + ~_SIGN_BIT).min(axis, keepdims=True), axis)
+    low = (least - ~_SIGN_BIT) >> _MANTISSA
     high = largest >> _MANTISSA
     knee = _choose_knee(kind, bits, low, mean, high)
+    if bits == 8 and (kind is MomentKind.VALUE or (narrow and kind is MomentKind.SIGN)):
+        off = (magnitude >> _MANTISSA) - mean
+        variance = average(off * off * jnp.minimum(magnitude, 1))
+        if narrow:  # One quiet column may be a whole layer. Normal values have a variance of 3.
+            knee = jnp.where(variance >= 4, jnp.clip(low + 3, mean - 12, mean - 2), knee)
+        else:
+            knee = _knee_for_decades(knee, mean, high, variance, previous)
     knee = jnp.clip(jnp.minimum(knee, high + 2), 1, _MAX_KNEE)
 
     # Low bits are filled so that back ends whose last place differs still pick one grid.
@@ -214,7 +257,8 @@ def _choose_grid(
 
     room = (0x7F000000 - (knee << _MANTISSA)).astype(jnp.float32) * per_code  # Keeps codes finite.
     whole = jnp.minimum(step, room).astype(jnp.int32)
-    return Grid(knee, jnp.clip((whole + 15) & ~15, 16, _MAX_STEP)), slow
+    # Rounds up to an odd number of sixteens. Odd words are how casts.py knows metadata.
+    return Grid(knee, jnp.clip((whole + 15) & ~15 | 16, 16, _MAX_STEP)), slow
 
 
 def _compare(

@@ -24,6 +24,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def is_narrow(shape: Shape) -> bool:
+    """Whether each block holds the whole of the last axis, which may be a stack of layers."""
+    return len(shape) > 1 and 1 < shape[-1] < MIN_ROW
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """The blocks of one leaf, or of one shard of it.

@@ -49,6 +49,11 @@ QUANTOPT_INLINE F32 Decode(const uint8_t* codes, U32 base, U32 step) {
   }
 }
 
+// The distance between codes at a decoded value.
+QUANTOPT_INLINE F32 Gap(F32 x, U32 base, U32 step) {
+  return F32(U32(F32(MagnitudeBits(x)) + F32(base)) & 0x7F800000) * (ToFloat(I32(step)) * 0x1p-23f);
+}
+
 QUANTOPT_INLINE F32 DecodeLinear(const uint8_t* codes, F32 unit) {
   return ToFloat(LoadI8(codes)) * unit;
 }
@@ -130,7 +135,8 @@ QUANTOPT_INLINE I32 ChooseKnee(int bits, I32 low, I32 mean, I32 high) {
   if (kKind == Kind::kValue) {
     return high - mean <= 4 ? linear : Min((mean + high + 1) >> 1, mean + 3);
   }
-  if (kKind == Kind::kSign) return bits == 8 ? mean - 2 : high - mean <= 4 ? linear : high - 4;
+  if (kKind == Kind::kSign && bits == 8) return high - mean <= 5 ? mean - 2 : mean - 4;
+  if (kKind == Kind::kSign) return high - mean <= 4 ? linear : high - 4;
   if (kKind == Kind::kRatio) return high <= 129 ? linear : Splat(bits == 8 ? 126 : 128);
   if (bits == 8) return Max(low, mean - 16) + 1;
   I32 quiet = Max(low, mean - 4);
@@ -141,12 +147,28 @@ QUANTOPT_INLINE I32 Clip(I32 x, int32_t low, int32_t high) {
   return Min(Max(x, Splat(low)), Splat(high));
 }
 
-// Sets `slow` for the signed blocks that have hardly moved.
-template <Kind kKind>
-QUANTOPT_INLINE Grid ChooseGrid(const Statistics<kKind>& s, int bits, Grid previous, I32& slow) {
-  I32 mean = Truncate((ToFloat(s.exponents) + 0.5f) / ToFloat(Max(s.nonzero, Splat(1))));
-  I32 low = I32(s.least >> 23), high = I32(s.largest >> 23);
-  I32 knee = Clip(Min(ChooseKnee<kKind>(bits, low, mean, high), high + 2), 1, kMaxKnee);
+// Sets `slow` for the signed blocks that have hardly moved. `squares(mean, wanted)` sums the
+// squared distances of each wanted block's exponents from their mean. Few blocks need that pass.
+template <Kind kKind, class Squares>
+QUANTOPT_INLINE Grid ChooseGrid(const Statistics<kKind>& s, int bits, bool narrow, Grid previous,
+                                I32& slow, Squares squares) {
+  auto average = [&](I32 sum) QUANTOPT_INLINE_LAMBDA {
+    return Truncate((ToFloat(sum) + 0.5f) / ToFloat(Max(s.nonzero, Splat(1))));
+  };
+  I32 mean = average(s.exponents), low = I32(s.least >> 23), high = I32(s.largest >> 23);
+  I32 knee = ChooseKnee<kKind>(bits, low, mean, high);
+  if ((kKind == Kind::kValue || kKind == Kind::kSign) && bits == 8 && narrow) {
+    I32 variance = average(squares(mean, s.nonzero > 0));
+    knee = variance >= 4 ? Min(Max(low + 3, mean - 12), mean - 2) : knee;
+  } else if (kKind == Kind::kValue && bits == 8) {
+    I32 starts = high - mean >= 7, stays = (previous.step > 0) & (previous.knee < mean);
+    if (__builtin_expect(Any(starts | stays), 0)) {
+      I32 variance = average(squares(mean, starts | stays));
+      I32 wide = (starts & (variance >= 11)) | (stays & (variance >= 8));
+      knee = wide ? mean - 2 - Min(variance >> 3, Splat(6)) : knee;
+    }
+  }
+  knee = Clip(Min(knee, high + 2), 1, kMaxKnee);
 
   I32 peak = Max(I32(s.largest), Splat(kOctave)) | 0xFFF;
   const float top = TopCode(kKind, bits), per_code = 1.0f / top;
@@ -169,7 +191,7 @@ QUANTOPT_INLINE Grid ChooseGrid(const Statistics<kKind>& s, int bits, Grid previ
   step = keep ? old_step : step;
 
   F32 room = ToFloat(0x7F000000 - (knee << 23)) * per_code;
-  return {knee, Clip((Truncate(Min(step, room)) + 15) & ~15, 16, 0xFFFFFF << 4)};
+  return {knee, Clip(((Truncate(Min(step, room)) + 15) & ~15) | 16, 16, 0xFFFFFF << 4)};
 }
 
 }  // namespace

@@ -30,6 +30,7 @@ constexpr int64_t kLargeValues = 1 << 18;
 struct Options {
   std::string_view rule, output, isa;
   int64_t bits, segment, block, stride;
+  bool narrow;
 };
 
 // A call's operands or its results, by name.
@@ -216,6 +217,7 @@ Problem Prepare(const Options& options, const Buffers& in, const Buffers& out, W
     job.bits = int(options.bits);
     job.segment = segment;
     job.block = block;
+    job.narrow = options.narrow;
   }
   Binder binder(in, out, work.jobs);
   binder.Bind("grad", "", Holds::kFloats, size, [](Job& job) -> Array& { return job.grad; });
@@ -270,7 +272,7 @@ ffi::Future Finished(const Problem& problem) {
 ffi::Future Step(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
                  std::string_view operands, std::string_view results, std::string_view rule,
                  std::string_view output, std::string_view isa, int64_t bits, int64_t segment,
-                 int64_t block, int64_t stride) {
+                 int64_t block, int64_t stride, bool narrow) {
   Buffers in(operands), out(results);
   for (size_t i = 0; i < args.size(); ++i) {
     auto buffer = args.get<ffi::AnyBuffer>(i);
@@ -283,7 +285,8 @@ ffi::Future Step(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRe
     out.Add(**buffer);
   }
   auto work = std::make_shared<Work>();
-  Problem problem = Prepare({rule, output, isa, bits, segment, block, stride}, in, out, *work);
+  const Options options = {rule, output, isa, bits, segment, block, stride, narrow};
+  Problem problem = Prepare(options, in, out, *work);
   if (problem) return Finished(problem);
 
   const int64_t threads = std::min(pool.num_threads(), work->tasks());
@@ -321,7 +324,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(QuantoptStep, quantopt::Step,
                                   .Attr<int64_t>("bits")
                                   .Attr<int64_t>("segment")
                                   .Attr<int64_t>("block")
-                                  .Attr<int64_t>("stride"));
+                                  .Attr<int64_t>("stride")
+                                  .Attr<bool>("narrow"));
 
 // The names of the instruction sets that run here, best first, with spaces between them.
 extern "C" const char* QuantoptIsas() {

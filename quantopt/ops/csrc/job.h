@@ -43,6 +43,7 @@ struct Job {
   uint32_t seed;     // The leaf's own, for that rounding.
   Array correction;  // `in` is null unless the parameter is stepped as 24 bits.
   bool large;        // Its direction would not stay in a core's own cache.
+  bool narrow;       // Each block mixes all of the leaf's last axis.
 };
 
 // Steps blocks [first, last) of a job.

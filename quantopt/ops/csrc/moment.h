@@ -29,6 +29,8 @@ class CodedMoment {
       return Decode<kKind>(codes + i, base, step);
     }
 
+    QUANTOPT_INLINE F32 GapAt(F32 x) const { return Gap(x, base, step); }
+
     QUANTOPT_INLINE void Put(int64_t i, F32 x) {
       Store(values + i, x);
       stats.Add(x);
@@ -36,7 +38,8 @@ class CodedMoment {
   };
 
   CodedMoment(const Job& job, int index)
-      : bits_(job.bits),
+      : narrow_(job.narrow),
+        bits_(job.bits),
         top_(TopCode(kKind, job.bits)),
         count_(job.count),
         length_(job.segment % job.block == 0 ? job.block : 0),
@@ -78,11 +81,15 @@ class CodedMoment {
     if (Stats::kHasMean) least_[block] = I32(s.least), exponents_[block] = s.exponents;
   }
 
-  // Decodes `count` values that end a block and fill no vector, and returns where they lie.
-  float* BeginTail(int block, int start, int count) {
+  // Decodes `count` values that end a block and fill no vector.
+  F32 DecodeTail(int block, int start, int count) const {
     uint8_t codes[kLanes] = {};
     __builtin_memcpy(codes, old_codes_ + start, count);
-    F32 values = Decode<kKind>(codes, Splat(bases_[block]), Splat(steps_[block]));
+    return Decode<kKind>(codes, Splat(bases_[block]), Splat(steps_[block]));
+  }
+
+  // Puts those values where they are to be stepped, and returns that place.
+  float* BeginTail(int start, int count, F32 values) {
     __builtin_memcpy(values_ + start, &values, 4 * count);
     return values_ + start;
   }
@@ -100,7 +107,9 @@ class CodedMoment {
     for (int b = 0; b < tile.blocks; b += kLanes) {
       Stats stats = Gather(tile, b);
       I32 slow;
-      Grid grid = ChooseGrid<kKind>(stats, bits_, Grid::Unpack(Load<U32>(meta_ + b)), slow);
+      auto squares = [&](I32 means, I32 wanted) { return Squares(tile, b, means, wanted); };
+      const Grid previous = Grid::Unpack(Load<U32>(meta_ + b));
+      Grid grid = ChooseGrid<kKind>(stats, bits_, narrow_, previous, slow, squares);
       const U32 numbers = U32(LaneNumbers()) + uint32_t(tile.first_block + b);
       Store(shifts_ + b, DitherShifts(numbers, count_, slow));
       F32 unit = kSigned ? grid.Unit(top_) : F32{};
@@ -232,6 +241,20 @@ class CodedMoment {
     return all;
   }
 
+  // For the `wanted` blocks from `first` on, sums the squares of their exponents less `means`.
+  __attribute__((noinline)) I32 Squares(const Tile& tile, int first, I32 means, I32 wanted) const {
+    I32 sums[kLanes] = {};
+    for (int lane = 0; lane < kLanes && first + lane < tile.blocks; ++lane) {
+      const int start = tile.offsets[first + lane], length = tile.length(first + lane);
+      for (int i = 0; wanted[lane] && i < length; i += kLanes) {
+        const I32 magnitude = MagnitudeBits(Load<F32>(values_ + start + i));
+        const I32 off = (magnitude >> 23) - means[lane];
+        sums[lane] += (off * off) & (magnitude > 0) & (LaneNumbers() < length - i);
+      }
+    }
+    return ReduceEach(sums, [](I32 a, I32 b) { return a + b; });
+  }
+
   // Returns the statistics of a block's finite values other than zero. With `repair`, it also
   // turns NaN into zero and infinities into the largest finite magnitude.
   static __attribute__((noinline)) Stats Measure(float* values, int length, bool repair) {
@@ -251,6 +274,7 @@ class CodedMoment {
     return stats;
   }
 
+  const bool narrow_;
   const int bits_, top_;
   const uint32_t count_;
   const int length_;  // Of every block, or zero if some are short.

@@ -13,6 +13,10 @@ struct Rule {
 
   static QUANTOPT_INLINE void ToCoded(F32*) {}
   static QUANTOPT_INLINE void FromCoded(F32*) {}
+
+  // Takes the decoded values, and the cursor that each came from.
+  template <class... Cursors>
+  QUANTOPT_INLINE void AllowForRounding(F32*, const Cursors&...) const {}
 };
 
 struct Descent : Rule {
@@ -63,7 +67,8 @@ QUANTOPT_INLINE F32 ToRatio(F32 m, F32 v) {
 template <bool kBelief, bool kAmsgrad>
 struct Adam : Rule {
   static constexpr int kScalars = 11, kMoments = 2 + kAmsgrad;
-  static constexpr Kind kKinds[3] = {Kind::kRatio, Kind::kSquare, Kind::kMaximum};
+  static constexpr Kind kKinds[3] = {kBelief ? Kind::kValue : Kind::kRatio, Kind::kSquare,
+                                     Kind::kMaximum};
   F32 b1, gain1, b2, gain2, m_weight, g_weight, v_weight, eps_root, eps, v_floor, max_weight;
   I32 uses_v;
   // With no g_weight or eps_root, the other weights fold into two numbers: a tenth less time.
@@ -98,6 +103,18 @@ struct Adam : Rule {
       return m[0] / Fma(Sqrt(m[kMoments - 1]), root_scale, root_shift);
     F32 square = Fma(v_weight, F32(I32(m[kMoments - 1]) & uses_v), eps_root);
     return Fma(m_weight, m[0], g_weight * g) / (Sqrt(square) + eps);
+  }
+
+  template <class Mu, class Nu, class... Rest>
+  QUANTOPT_INLINE void AllowForRounding(F32* m, const Mu& mu, const Nu& nu, const Rest&...) const {
+    if constexpr (kBelief) {
+      const F32 ratio = m[0], v = m[1], own = mu.GapAt(ratio), jump = nu.GapAt(v);
+      const F32 of_nu = jump * Min(gain2, jump * (1.0f / 6) / Max(v, Splat(0x1p-126f)));
+      const F32 variance = own * own * v * (1.0f / 6) + ratio * ratio * of_nu * 0.25f;
+      const F32 noise = Min(variance * (b1 * b1 / (1.0f - b1 * b1) * 0.85f), v * 3.0f);
+      m[1] = Max(v - gain2 * noise, v * 0.5f);
+      m[0] = ratio * (RoughSqrt(v) / RoughSqrt(m[1]));
+    }
   }
 
   static QUANTOPT_INLINE void ToCoded(F32* m) { m[0] = ToRatio(m[0], m[1]); }

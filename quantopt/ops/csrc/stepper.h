@@ -8,6 +8,8 @@
 namespace quantopt {
 namespace {
 
+constexpr int kSharedScalars = sizeof(SharedScalars) / sizeof(float);
+
 // A tile's float32 values. `out` takes the new parameters or the direction.
 struct Streams {
   const float *grad, *param, *old[kMaxMoments];
@@ -28,7 +30,7 @@ struct Stepper {
   const float *grad, *param;
 
   QUANTOPT_INLINE Stepper(const float* scalars, const Streams& s)
-      : rule(scalars + sizeof(SharedScalars) / sizeof(float)),
+      : rule(scalars + kSharedScalars),
         rate(Splat(-Load<SharedScalars>(scalars).rate)),
         shrink(Splat(-Load<SharedScalars>(scalars).shrink)),
         decays(shrink != 0),
@@ -97,6 +99,7 @@ __attribute__((noinline)) void StepBlocks(const float* scalars, const Streams& s
         for (int v = 0; v < count; ++v) {
           int k = 0;
           ((m[v][k++] = cursors.Get(first + v * kLanes, linear)), ...);
+          stepper.rule.AllowForRounding(m[v], cursors...);
           result[v] = stepper.template Step<true>(first + v * kLanes, m[v]);
         }
         for (int v = 0; v < count; ++v) {
@@ -141,8 +144,11 @@ void StepTails(const Job& job, const Streams& s, const Tile& tile, Coders&... co
     const int count = tile.length(b) % kLanes, start = tile.offsets[b + 1] - count;
     if (count == 0) continue;
     const float* param = InPlace(job) ? s.param + start : nullptr;
+    F32 m[] = {coders.DecodeTail(b, start, count)...};
+    R(job.scalars + kSharedScalars).AllowForRounding(m, coders.Begin(b)...);
+    const F32* next = m;
     Streams tail = {
-        s.grad + start, param, {}, s.out + start, {coders.BeginTail(b, start, count)...}};
+        s.grad + start, param, {}, s.out + start, {coders.BeginTail(start, count, *next++)...}};
     for (int k = 0; k < R::kMoments; ++k) tail.old[k] = tail.next[k];
     StepValues<R, true>(job, tail, count);
     (coders.EndTail(b, start, count), ...);

@@ -11,9 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from quantopt.ops.codec.grids import HUGE, from_bits, to_bits
+from quantopt.ops.codec.grids import HUGE, Grid, from_bits, gap, to_bits
 from quantopt.ops.codec.kinds import MomentKind
 from quantopt.ops.rules.base import Moments, Rule, saved_state
+
+_MOST_NOISE = 3.0
+_DITHERED = 0.85  # The dither's errors partly cancel from step to step. This is measured.
+_TINY = 2.0**-126
 
 
 @saved_state
@@ -77,7 +81,9 @@ class Adam(Rule):
 
     @property
     def moments(self) -> dict[str, MomentKind]:
-        moments = {"mu": MomentKind.RATIO, "nu": MomentKind.SQUARE}
+        # AdaBelief's ratio has no bound: it is large wherever gradients hardly vary.
+        first = MomentKind.VALUE if self.belief else MomentKind.RATIO
+        moments = {"mu": first, "nu": MomentKind.SQUARE}
         return moments | {"nu_max": MomentKind.MAXIMUM} if self.amsgrad else moments
 
     def step(
@@ -93,6 +99,29 @@ class Adam(Rule):
         # A weight of zero leaves v out even where it has overflowed.
         square = s.v_weight * jnp.where(s.v_weight == 0, jnp.zeros_like(v), new[-1])
         return (s.m_weight * m + s.g_weight * g) / (jnp.sqrt(square + s.eps_root) + s.eps), new
+
+    def allow_for_rounding(
+        self, scalars: Sequence[jax.Array], values: Moments, grids: Sequence[Grid]
+    ) -> Moments:
+        """AdaBelief would take the rounding of ``mu`` for surprise, so this takes it off ``nu``.
+
+        Rounding the ratio adds a sixth of its gap squared to the variance of ``mu``. A slow ``nu``
+        jumps a gap now and then, and ``mu`` by half as much. The surprise remembers both for as
+        long as ``mu`` does. At most ``_MOST_NOISE`` times ``nu`` is put down to them, so that an
+        error in this estimate cannot blow up a step.
+        """
+        if not self.belief:
+            return values
+        s, (ratio, v, *rest) = self.Scalars(*scalars), values
+        own, jump = gap(ratio, grids[0]), gap(v, grids[1])
+        # At most a sixth of a gap squared, however fast nu moves.
+        of_nu = jump * jnp.minimum(s.gain2, jump * (1 / 6) / jnp.maximum(v, _TINY))
+        variance = own * own * v * (1 / 6) + ratio * ratio * of_nu * 0.25
+        memory = s.b1 * s.b1 / (1 - s.b1 * s.b1) * _DITHERED
+        most = v * _MOST_NOISE
+        noise = jnp.where(variance * memory < most, variance * memory, most)  # Never NaN.
+        less = jnp.maximum(v - s.gain2 * noise, v * 0.5)
+        return (ratio * (_rough_sqrt(v) / _rough_sqrt(less)), less, *rest)
 
     def to_coded(self, moments: Moments) -> Moments:
         m, v, *rest = moments

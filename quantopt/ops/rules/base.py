@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from jax.typing import ArrayLike
 
+from quantopt.ops.codec.grids import Grid
 from quantopt.ops.codec.kinds import MomentKind
 
 Moments = tuple[jax.Array, ...]
@@ -68,6 +69,12 @@ class Rule:
     ) -> tuple[jax.Array, Moments]:
         """Returns the direction and the new moments."""
         raise NotImplementedError
+
+    def allow_for_rounding(
+        self, scalars: Sequence[jax.Array], values: Moments, grids: Sequence[Grid]
+    ) -> Moments:
+        """Returns decoded values, less any bias that their noise would give the next step."""
+        return values
 
     def to_coded(self, moments: Moments) -> Moments:
         """Returns the values to encode for these moments."""
