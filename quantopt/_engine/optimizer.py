@@ -13,17 +13,17 @@ import optax
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
-from quantopt._engine import boxes, inputs, links, placement
+from quantopt._engine import boxes, casts, inputs, links, placement
 from quantopt._engine.scalars import RateAndDecay
 from quantopt._engine.storage import LeafStorage, Storage, encode_moments
 from quantopt._fusion import facts
 from quantopt._fusion.rounding import Rounding, Stepped, usual_results
 from quantopt._fusion.step import Step, Stepper, update_dtype
-from quantopt._trees import Flat, as_float_array, mask_leaves
+from quantopt._trees import Flat, as_float_array, leaf_name, mask_leaves
 from quantopt.ops import backends, call, paging
 from quantopt.ops.backends.base import BackendName
 from quantopt.ops.codec.grids import GRID_OF_ZEROS
-from quantopt.ops.codec.layout import Layout
+from quantopt.ops.codec.layout import Layout, is_narrow
 from quantopt.ops.operands import Operands
 from quantopt.ops.ordering import after
 from quantopt.ops.rules import Rule
@@ -110,6 +110,8 @@ class FusedOptimizer:
             fills = self._encode_constants(initial, storage)
             for i, fill in enumerate(fills):
                 arrays[i] += fill.astype(arrays[i].dtype)
+        if storage.codec is None:
+            arrays[len(storage.values) :] = [x + casts.MARK for x in arrays[len(storage.values) :]]
         return paging.to_host(arrays) if self.storage.paged else arrays
 
     def _encode_constants(
@@ -199,6 +201,13 @@ class FusedOptimizer:
         like, kinds = x.grad if x.param is None else x.param, list(self.rule.moments.values())
         storage = self.storage.for_leaf(path, like, kinds, x.moments[:1] + x.metas[:1])
         storage.check(path, x.moments, x.metas)
+        metas, blocks = x.metas, self.storage.block_sizes
+        doubtful = bool(metas) and casts.could_be_cast(like.shape, x.moments[0], metas[0], blocks)
+        if doubtful:
+            if not isinstance(metas[0], jax.core.Tracer) and (problem := casts.problem(metas)):
+                raise ValueError(f"State for {leaf_name(path)} {problem}. {casts.RESTORE}")
+            moments, guarded = casts.poisoned(x.moments, metas)
+            x = x._replace(moments=moments, metas=guarded)
         x = x._replace(metas=x.metas if storage.codec else ())
         rounds = self.rounds and x.param is not None and x.param.dtype in HALF_TYPES
         wanted = frozenset({"update"}) if x.param is None else usual_results(x.grad, x.scalars)
@@ -206,6 +215,7 @@ class FusedOptimizer:
             rule=self.rule,
             storage=storage.name,
             one_block=storage.codec is not None and storage.codec.block_size is None,
+            narrow=storage.codec is not None and is_narrow(like.shape),
             backend=self.backend,
             target=call.expected_target(x.grad),
             placed=self._shardings.of(path, like.ndim),
@@ -213,12 +223,14 @@ class FusedOptimizer:
             decay=self.scaling.decay if decays else None,
             has_rate=self.has_rate,
             update_dtype=update_dtype(x.grad, x.param),
+            rounds=self.rounds,
             rounding=Rounding.OPTIMIZER if rounds else None,
             wanted=frozenset() if self.only_moments else wanted | ({"exact"} if rounds else set()),
         )
         if self.storage.paged:
             paging.warn_if_left_on_device(x)
-        return stepper(path, step, x, self.scaling.clipping(x.grad))
+        new = stepper(path, step, x, self.scaling.clipping(x.grad))
+        return new._replace(metas=casts.after_step(metas, new.metas)) if doubtful else new
 
 
 def owner_of(state: Any) -> FusedOptimizer | None:

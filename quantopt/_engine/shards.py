@@ -18,6 +18,8 @@ def has_whole_blocks(shard: Layout, codec: Blockwise) -> bool:
     A shard of cut blocks can pass for one of shorter blocks. Each device would then write metadata
     of its own into an array that all are meant to share.
     """
+    if codec.block_size is None:  # The devices agree on its one scale.
+        return shard.blocks == 1 and shard.bits == codec.bits
     mesh = jax.sharding.get_abstract_mesh()
     devices = math.prod(mesh.shape[name] for name in mesh.manual_axes)
 

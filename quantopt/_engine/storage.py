@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
 
-from quantopt._engine import checks
+from quantopt._engine import casts, checks
 from quantopt._engine.placement import NamedShardings, Shardings
 from quantopt._engine.shards import has_whole_blocks
 from quantopt._trees import leaf_name
@@ -54,15 +54,6 @@ def _resolve(codec: object, source: str = "codec must be") -> Blockwise | None:
         f"{source} one of {[FLOAT, *NAMED_CODECS]} or a Blockwise, got {codec!r}. To choose for "
         "each leaf, codec may be a function of (path, param) that returns one of these."
     )
-
-
-def _placeholder(shape: Shape) -> ArraySpec:
-    """The unread metadata of a float leaf among coded ones.
-
-    ``tree_map_params`` needs an array here, Orbax refuses an empty one, and the parameter's
-    partition spec should divide it.
-    """
-    return ArraySpec(tuple(math.gcd(n, 64 if len(shape) == 1 else 8) for n in shape), jnp.uint8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,6 +130,12 @@ class Storage:
         """Whether the state has trees of metadata."""
         return self.codec != FLOAT
 
+    @property
+    def block_sizes(self) -> Sequence[int | None]:
+        """Those that a leaf may have been saved with, in a state whose other leaves fit."""
+        codec = None if callable(self.codec) else _resolve(self.codec)
+        return casts.ANY_BLOCK if codec is None else [codec.block_size]
+
     def for_leaf(
         self, path: KeyPath, param: Any, kinds: Sequence[MomentKind], stored: Sequence[Any] = ()
     ) -> LeafStorage:
@@ -159,15 +156,10 @@ class Storage:
         shape, shards = param.shape, 1
         if mesh.manual_axes and isinstance(param, jax.Array):
             shards = math.prod(mesh.shape[name] for name in varying_axes(param))
-            if shards > 1 and codec is not None and codec.block_size is None:
-                raise ValueError(
-                    f"{leaf_name(path)} is split by shard_map, where Blockwise(block_size=None) "
-                    "cannot share one scale. Give a block size."
-                )
             if len(stored) == 2 and (found := self._of_shard(codec, shape, kinds, *stored)):
                 return found
         if codec is None or not shape or shards * math.prod(shape) < max(codec.min_size, 1):
-            return self._float(shape, kinds, _placeholder(shape))
+            return self._float(shape, kinds, ArraySpec(casts.placeholder_shape(shape), jnp.uint8))
         return _coded(codec, Layout.choose(shape, codec.block_size, codec.bits), kinds)
 
     def _float(self, shape: Shape, kinds: Sequence[MomentKind], meta: ArraySpec) -> LeafStorage:

@@ -17,6 +17,7 @@ from quantopt._trees import leaf_name, leaf_seed
 from quantopt.ops import master, outputs, stochastic
 from quantopt.ops.codec.dither import GOLDEN
 from quantopt.ops.operands import Arrays
+from quantopt.ops.sharding import placed_like
 
 
 class Rounding(enum.IntEnum):
@@ -74,10 +75,13 @@ class Moving(Operation):
             self, wanted=frozenset(n for n in self.wanted if getattr(used, n))
         )
 
-    def only_wanted(self, new: Stepped) -> Stepped:
-        """Drops the other results."""
-        others: dict[str, Any] = dict.fromkeys({"update", "param", "exact"} - self.wanted)
-        return new._replace(**others)
+    def finished(self, new: Stepped, x: Any) -> Stepped:
+        """Drops the results that are not wanted, and splits the others as ``x.param`` is."""
+        moves: dict[str, Any] = {
+            name: placed_like(getattr(new, name), x.param) if name in self.wanted else None
+            for name in ("update", "param", "exact")
+        }
+        return new._replace(**moves, correction=placed_like(new.correction, x.correction))
 
 
 class RoundOperands(NamedTuple):
@@ -97,15 +101,15 @@ class Round(Moving):
     def __call__(self, x: RoundOperands) -> Stepped:  # type: ignore[override]
         assert self.rounding is not None
         count, seed = jnp.astype(x.step_count, jnp.uint32), self.rounding.seed(x.seed)
-        step, dtype = x.update.astype(jnp.float32), x.param.dtype
+        step, dtype = placed_like(x.update, x.param).astype(jnp.float32), x.param.dtype
         if x.correction is None:
             exact, correction = x.param.astype(jnp.float32) + step, None
             new = stochastic.round_to(exact, dtype, count, None, self.rounding.stride, seed)
         else:
-            exact = master.join(x.param, x.correction) + step
+            exact = master.join(x.param, placed_like(x.correction, x.param)) + step
             new, correction = master.split(exact, dtype, count, None, seed)
         update = outputs.difference(new, x.param).astype(x.update.dtype)
-        return self.only_wanted(Stepped((), (), update, new.astype(dtype), None, correction))
+        return self.finished(Stepped((), (), update, new.astype(dtype), None, correction), x)
 
 
 @dataclasses.dataclass(frozen=True)

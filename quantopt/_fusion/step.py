@@ -22,6 +22,7 @@ from quantopt.ops.backends.base import BackendName, Target
 from quantopt.ops.operands import Operands, Results, SharedScalars
 from quantopt.ops.outputs import Direction, Master, Move, Nothing, Output, Parameter, Update
 from quantopt.ops.rules import Rule
+from quantopt.ops.sharding import placed_like
 from quantopt.ops.step import StepSpec, write_output
 
 Decay = Literal["coupled", "decoupled"] | None
@@ -40,6 +41,7 @@ class Step(Moving):
         rule: The recurrence.
         storage: The name of the way that the moments are kept, for tables.
         one_block: All of a moment's codes share one scale.
+        narrow: Each block of codes mixes all of the leaf's last axis.
         backend: The user's ``backend``.
         target: The device that it is expected to run on.
         placed: The parameter's sharding, if the user has named it.
@@ -47,6 +49,7 @@ class Step(Moving):
         decay: The weight decay that applies to it.
         has_rate: Whether its update is anything but the rule's direction.
         update_dtype: The dtype of that update.
+        rounds: Whether its optimizer rounds 16-bit weights, even if this parameter is wider.
         skippable: Whether its scalars can ask it to skip the step.
         over_gradient: Whether the update may take the gradient's memory.
     """
@@ -54,6 +57,7 @@ class Step(Moving):
     rule: Rule
     storage: str
     one_block: bool
+    narrow: bool
     backend: BackendName
     target: Target
     placed: NamedSharding | None
@@ -61,6 +65,7 @@ class Step(Moving):
     decay: Decay
     has_rate: bool
     update_dtype: np.dtype
+    rounds: bool
     skippable: bool = False
     over_gradient: bool = False
 
@@ -84,12 +89,12 @@ class Step(Moving):
             new = _stepped(run(Move(self._weight(), self.update_dtype, self.over_gradient)))
         if "param" in self.wanted and new.param is None:
             new = new._replace(param=optax.apply_updates(x.param, new.update))
-        return self.only_wanted(new)
+        return self.finished(new, x)
 
     def spec(self, output: Output) -> StepSpec:
         """Returns what the kernel is compiled for."""
         coupled = self.decay == "coupled"
-        return StepSpec(self.rule, output, self.one_block, coupled, self.skippable)
+        return StepSpec(self.rule, output, self.one_block, coupled, self.skippable, self.narrow)
 
     def _weight(self) -> Parameter | Master:
         decays = self.decay == "decoupled"
@@ -123,7 +128,8 @@ class Step(Moving):
     def _in_xla(self, output: Output, direction: jax.Array, x: Operands) -> dict[str, Any]:
         if isinstance(output, Update) and output.dtype == jnp.float64:
             direction = direction.astype(jnp.float64)
-        x = x._replace(seed=self._seed(output, x))
+        direction, correction = (placed_like(a, x.param) for a in (direction, x.correction))
+        x = x._replace(seed=self._seed(output, x), correction=correction)
         return write_output(self.spec(output), list(x.scalars), direction, x)
 
     def _seed(self, output: Output, x: Operands) -> Any:

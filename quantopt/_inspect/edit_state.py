@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import KeyPath, keystr
 
-from quantopt._engine import checks, placement
+from quantopt._engine import casts, checks, placement
 from quantopt._engine.moments import (
     StoredMoments,
     abstract_init,
@@ -134,7 +134,7 @@ def _store(
         )
     else:
         arrays = [m.astype(spec.dtype) for m, spec in zip(moments, storage.values, strict=True)]
-        arrays += [placement.zeros(moments[0], *storage.meta) for _ in stored.metas]
+        arrays += [placement.zeros(moments[0], *storage.meta) + casts.MARK for _ in stored.metas]
     return arrays
 
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from quantopt._engine import casts
 from quantopt._engine.moments import StoredMoments, our_states, shapes_by_path
 from quantopt._trees import leaf_name
 from quantopt.ops.codec import grids, packing
@@ -18,10 +19,6 @@ from quantopt.ops.paging import to_device
 from quantopt.ops.sharding import on_whole_blocks
 from quantopt.state import read_count
 
-_RESTORE = (
-    "Restore the checkpoint as it was saved, with the optimizer and the shapes that it had. Then "
-    "change its codec with quantopt.convert_state, or its shapes with quantopt.map_moments."
-)
 _LEAST_KNEE = 32  # Below it a grid can be wider than its values.
 _STRAY_SHARE = 0.01
 
@@ -40,14 +37,14 @@ def check_values(state: optax.OptState, params: optax.Params) -> None:
             layout, (values, metas) = stored.layout(i, path), to_device(stored.arrays(i))
             kind = next(iter(stored.rule.moments.values()))
             if problem := _problem(layout, kind, values, metas, int(read_count(each))):
-                raise ValueError(f"State for {leaf_name(path)} {problem}. {_RESTORE}")
+                raise ValueError(f"State for {leaf_name(path)} {problem}. {casts.RESTORE}")
 
 
 def _problem(
     layout: Layout | None, kind: MomentKind, values: list[Any], metas: list[Any], count: int
 ) -> str | None:
-    if layout is None:
-        return "holds codes that were cast to floats" if any(m.any() for m in metas) else None
+    if (cast := casts.problem(metas)) or layout is None:
+        return cast
     if not any(array.any() for array in values + metas):
         lost = f"is empty after {count} steps, as when floats are cast to codes"
         return f"{lost} (if it is meant to be, map_moments can write its zeros)" if count else None

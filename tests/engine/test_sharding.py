@@ -350,6 +350,72 @@ def test_manual_axes_that_cut_blocks_are_refused(name, check_vma):
         jax.eval_shape(step, params, state, params)
 
 
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_devices_inside_shard_map_agree_on_a_leafs_one_scale(check_vma):
+    codec = quantopt.Blockwise(block_size=None)
+    tx, mesh, leaves = quantopt.sgd(1.0, 0.9, codec=codec), make_mesh(), {"w": EVEN["rows"]}
+    grads = {"w": values(leaves)["w"] * np.logspace(0, -2, 64, dtype=np.float32)[:, None]}
+    params = jax.device_put(values(leaves), shardings(leaves, mesh))
+    state = tx.init(params)
+    step = jax.jit(manual_step(tx, "update", state, leaves, mesh, check_vma))
+    saved = jax.device_get(step(grads, state, params)[1])
+    found = quantopt.decode_state(saved, grads)[0].trace["w"]
+    alone = quantopt.decode_state(tx.update(grads, tx.init(grads))[1], grads)[0].trace["w"]
+    gap = np.diff(np.unique(alone)).max()
+    np.testing.assert_allclose(found, alone, atol=1.01 * gap)
+    assert cases.relative_error(found[-8:], grads["w"][-8:]) < 0.3
+
+
+@pytest.mark.parametrize("kinds", ["aa", "ee"])
+@pytest.mark.parametrize("experts", [8, 24])
+def test_muon_on_split_experts_takes_no_collective(kinds, experts):
+    numbers = {"w": optax.contrib.MuonDimensionNumbers(2, 3)}
+    leaves, mesh = {"w": ((2, experts, 16, 64), P(None, XY))}, make_mesh(kinds)
+    tx, twin = (
+        muon(0.1, muon_weight_dimension_numbers=numbers)
+        for muon in (quantopt.muon, optax.contrib.muon)
+    )
+    host = values(leaves)
+    expected = twin.update(host, twin.init(host), host)[0]
+    params = jax.device_put(host, shardings(leaves, mesh))
+    compiled = jax.jit(tx.update).lower(params, tx.init(params), params).compile()
+    assert not re.search("all-(gather|reduce|to-all)|collective-", compiled.as_text())
+    cases.assert_close(compiled(params, tx.init(params), params)[0], expected, 1e-3)
+
+
+def test_a_cache_that_ignores_partitioners_still_tells_steps_apart(tmp_path):
+    script = f"""
+import jax, jax.numpy as jnp, quantopt
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+x, tx = jax.device_put(jnp.ones((64, 64)), rows), quantopt.sgd8bit(1.0, 0.9, nesterov=NESTEROV)
+print(jax.jit(tx.update)(x, tx.init(x), x)[0][0, 0])
+"""
+    steps, files = [], []
+    for nesterov in "False", "True", "False":
+        steps.append(float(cases.in_new_process(script.replace("NESTEROV", nesterov))))
+        files.append(len(list(tmp_path.iterdir())))
+    np.testing.assert_allclose(steps, [-1, -1.9, -1], rtol=1e-6)
+    assert files[0] < files[1] == files[2]
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, quantopt.in_place], ids=["bare", "in_place"])
+@pytest.mark.parametrize("last", [optax.identity, quantopt.master_weights])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_replicated_weights_stay_so_beside_split_gradients(dtype, last, wrap):
+    tx = wrap(optax.chain(quantopt.adam8bit(1e-3), last()))
+    with jax.set_mesh(make_mesh("ee")):
+        params = jnp.ones((64, 128), dtype)
+        grads = jax.device_put(params, P(XY))
+        held = params, tx.init(grads)
+        new = jax.lax.fori_loop(0, 8, lambda _, c: cases.step(tx, "update", grads, *c[::-1]), held)
+    assert new[0].sharding.is_fully_replicated
+    np.testing.assert_allclose(np.float32(new[0]).mean(), 0.992, atol=3e-4)
+
+
 def test_init_inside_shard_map_sizes_the_whole_leaf():
     tx, mesh, leaves = ADAMW.make(), make_mesh(), FEW
     placed = shardings(leaves, mesh)
