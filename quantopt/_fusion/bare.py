@@ -24,10 +24,14 @@ def shortcomings(traced: match.TracedUpdate, scaled: bool) -> dict[KeyPath, str]
     """
     plan = match.find(traced)
     reasons = {
-        path: "it is rounded outside its kernel, and not in place"
+        path: "a bare update rounds it outside its kernel, which takes a copy"
         for path, leaf in plan.leaves.items()
         if leaf.step and leaf.request and leaf.request.rounding != leaf.step.params["op"].rounding
     }
+    steps = match.steps_by_leaf(traced)
+    for path, leaf in plan.leaves.items():
+        if leaf.request and leaf.request.rounding is Rounding.OPTIMIZER and not steps[path]:
+            reasons[path] = "a wrapper moves it by the step of another array, after any rounding"
     for update, eqn in reversed(_readers_of_rounded(traced.graph, {})):
         name = origins.transformation_of(eqn)
         if isinstance(operation_of(eqn), AfterMaster):

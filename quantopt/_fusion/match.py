@@ -22,6 +22,7 @@ from quantopt._fusion.primitive import as_operands, operation_of, path_of, quant
 from quantopt._fusion.rounding import AfterMaster, Moving, Round, Rounding, check_one_rounding
 from quantopt._fusion.step import KERNEL_DTYPES, Step
 from quantopt._trees import Flat
+from quantopt.ops.stochastic import HALF_TYPES
 
 UpdateFunction = Callable[
     [optax.Updates, optax.OptState, Any], tuple[optax.Updates, optax.OptState]
@@ -156,19 +157,30 @@ def find(traced: TracedUpdate, in_kernels: bool = True) -> Plan:
     same_state = len(traced.old_state) == len(traced.new_state)
     numbers = {var: i for i, var in enumerate(traced.old_state) if same_state}
     requests: dict[KeyPath, Request] = {}
-    postponed, rounded = set(), []
+    postponed, rounded, indirect = set(), [], []
     for top, eqn, (x, *others) in _operations(graph.jaxpr):
         op = operation_of(eqn)
         if isinstance(op, AfterMaster) and paths.get(_variable(others[0])) in requests:
             postponed.add(eqn)
-        if not isinstance(op, Moving) or op.rounding is None or "update" not in op.wanted:
+        if not isinstance(op, Moving) or "update" not in op.wanted:
             continue
         path = paths.get(_variable(x.param))
+        is_step = isinstance(op, Step) and op.rounds and x.step_count is not _LOCAL
+        if is_step and _variable(x.param) and path not in traced.grads:
+            indirect.append((top, eqn, x))
+        if op.rounding is None:
+            continue
         is_stored = op.rounding is not Rounding.MASTER_WEIGHTS or x.correction in numbers
         if path in traced.updates and x.step_count is not _LOCAL and is_stored:
             request = Request(op.rounding, path_of(eqn), x.step_count, x.correction)
             requests[path] = _greater(requests.get(path), request)
             postponed.add(eqn)
+            rounded += top.outvars
+
+    for top, eqn, x in indirect:
+        for path in _moved_indirectly(traced, top, x.param):
+            requests.setdefault(path, Request(Rounding.OPTIMIZER, path, x.step_count, None))
+            postponed |= {eqn} if eqn.params["op"].rounding else set()
             rounded += top.outvars
 
     moved = graph.dependent_on(rounded)
@@ -210,6 +222,24 @@ def _operations(jaxpr: core.ClosedJaxpr) -> Iterator[tuple[Equation, Equation, A
     for top in jaxpr.eqns:
         for eqn, operands in inside(top, list(top.invars)):
             yield top, eqn, operands
+
+
+def _moved_indirectly(traced: TracedUpdate, step: Equation, param: core.Var) -> list[KeyPath]:
+    """Returns the 16-bit leaves that a wrapper moves by the step of another array.
+
+    ``optax.flatten`` joins them into that array. ``optax.lookahead`` has leaves with no gradient,
+    which follow the others.
+    """
+    halves = {path: var for path, var in traced.params.items() if var.aval.dtype in HALF_TYPES}  # type: ignore[attr-defined]
+    if not halves:
+        return []
+    joined, moved = traced.graph.needed_for([param]), traced.graph.dependent_on(step.outvars)
+    return [
+        path
+        for path, var in halves.items()
+        if _variable(traced.updates.get(path)) in moved
+        and (var in joined or path not in traced.grads)
+    ]
 
 
 def _variable(atom: Any) -> Any:
@@ -261,7 +291,7 @@ def why_not_in_place(plan: Plan, path: KeyPath, steps: list[Equation]) -> str:
         return "" if dtype in KERNEL_DTYPES else f"the kernels do not write {dtype}"
     steps = [eqn for eqn in steps if eqn.params["op"].wanted]
     if not steps:
-        return "no quantopt optimizer steps it"
+        return "no quantopt optimizer steps it directly"
     if plan.traced.graph.source(steps[-1].outvars[0]) is None:
         return "a wrapper, such as optax.apply_if_finite or MultiSteps, steps it in a branch"
     if plan.is_read(steps[-1]) or _variable(results_of(steps[-1]).param) in plan.needed:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import optax
 
+from quantopt._fusion import handover
 from quantopt._fusion.jaxprs import Equation
 
 _OURS = f"{Path(__file__).parents[1]}{os.sep}"
@@ -29,6 +30,8 @@ def is_inside_ours(eqn: Equation) -> bool:
 def transformation_of(eqn: Equation) -> str:
     """Returns a name such as ``"optax.scale"``, from the innermost update function on the stack."""
     for frame in getattr(eqn.source_info.traceback, "frames", ()):
+        if frame.file_name == handover.__file__:  # It stands in for a plain sum.
+            continue
         if frame.file_name.startswith(_OURS):
             return _scopes(eqn)[-1] if _scopes(eqn) else "a transformation"
         owner, _, inner = frame.function_name.partition(".")

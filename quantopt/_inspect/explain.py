@@ -53,9 +53,10 @@ def explain(tx: optax.GradientTransformation, params: optax.Params, **extra: Any
 
     def look(params: optax.Params) -> None:
         state = tx.init(params)
-        plan = rewrite_of(tx, (params, state, params), extra).plan
+        grads = params.fast if isinstance(params, optax.LookaheadParams) else params
+        plan = rewrite_of(tx, (grads, state, params), extra).plan
         steps, floats = match.steps_by_leaf(plan.traced), _float_fields(state)
-        advice = _advice(tx, (params, state, params), extra)
+        advice = _advice(tx, (grads, state, params), extra)
         for path, param in Flat.of(params).by_path().items():
             if hasattr(param, "dtype"):
                 why_not = match.why_not_in_place(plan, path, steps[path])

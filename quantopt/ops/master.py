@@ -14,6 +14,15 @@ from quantopt.ops.codec.grids import from_bits, to_bits
 from quantopt.ops.stochastic import dropped_bits, flat_index, lift_of, noise
 
 
+@jax.custom_jvp
+def _in_place_of(x: jax.Array, near: jax.Array) -> jax.Array:
+    """Returns ``near`` where ``x`` is finite. Its derivative is that of ``x``, as a cast's is."""
+    return jnp.where(jnp.abs(x) < np.inf, near, x)
+
+
+_in_place_of.defjvp(lambda primals, tangents: (_in_place_of(*primals), tangents[0]))
+
+
 def join(param: jax.Array, correction: jax.Array) -> jax.Array:
     """Returns the weight as float32."""
     x = param.astype(jnp.float32)
@@ -21,7 +30,7 @@ def join(param: jax.Array, correction: jax.Array) -> jax.Array:
     # The user may have set a weight to zero, and left its correction.
     lift = lift_of(from_bits(jnp.maximum(to_bits(size) + extra, 0)), param.dtype)
     exact = from_bits(jnp.maximum(to_bits(size + lift) + extra, 0)) - lift
-    return jnp.where(size < np.inf, jnp.where(to_bits(x) < 0, -exact, exact), x)
+    return _in_place_of(x, jnp.where(to_bits(x) < 0, -exact, exact))
 
 
 def split(
@@ -38,5 +47,5 @@ def split(
     bits = to_bits(size + lift) + noise(dropped - 8, count, index, seed=seed)
     nearest = (bits + (1 << (dropped - 1))) & -(1 << dropped)
     rounded, correction = from_bits(nearest) - lift, (bits - nearest) >> (dropped - 8)
-    param = jnp.where(finite, jnp.where(to_bits(x) < 0, -rounded, rounded), x)
+    param = _in_place_of(x, jnp.where(to_bits(x) < 0, -rounded, rounded))
     return param, jnp.where(finite, correction, np.int32(0)).astype(jnp.int8)

@@ -83,7 +83,7 @@ def test_explain_gives_one_answer_for_a_jitted_update():
             {},
             "optax.apply_if_finite hides its exact update from quantopt.clip_by_global_norm",
         ),
-        (optax.chain(SGD, MASTER), {}, "rounded outside its kernel"),
+        (optax.chain(SGD, MASTER), {}, "rounds it outside its kernel"),
         (optax.chain(MASTER, SGD), {}, "refused after master_weights"),
         (SGD, {"loss_scale": 8.0}, "to take loss_scale"),
         (

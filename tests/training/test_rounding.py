@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import assert_identical, each_path, make_params, noise_like, normal, step
+from cases import assert_identical, each_path, make_params, noise_like, normal, run, step
 
 import quantopt
 from quantopt.ops import stochastic
@@ -208,3 +208,43 @@ def test_leaves_draw_apart_and_back_ends_draw_alike():
     assert_identical(found, went_down("xla", quantopt.in_place))
     assert_identical(found, went_down("cpu", lambda tx: tx))
     assert np.abs(np.corrcoef(found) - np.eye(4)).max() < 0.1
+
+
+SLOW = quantopt.sgd(1e-3)
+INDIRECT = {
+    "flatten": (optax.flatten(optax.chain(SLOW, optax.scale(0.25))), 0.025),
+    "flatten, then more": (
+        optax.chain(optax.flatten(SLOW), optax.clip(1e-3), quantopt.master_weights()),
+        0.1,
+    ),
+    "lookahead": (optax.lookahead(SLOW, 5, 0.5), 0.05),
+}
+
+
+@pytest.mark.parametrize("other", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("name", INDIRECT)
+def test_weights_that_a_wrapper_moves_at_one_remove_are_rounded_at_the_end(name, other):
+    (tx, distance), params = INDIRECT[name], [jnp.ones(8192, jnp.bfloat16), jnp.ones(64, other)]
+    grads = [np.ones((100, *x.shape), x.dtype) for x in params]
+    params = optax.LookaheadParams.init_synced(params) if name == "lookahead" else params
+    assert "in_place" in quantopt.explain(tx, params).leaves[0].why
+    for new in run(quantopt.in_place(tx), params, grads), run(tx, params, grads, "apply_gradients"):
+        for leaf in jax.tree.leaves(new.params)[::2]:
+            np.testing.assert_allclose(1 - np.float32(leaf).mean(), distance, rtol=0.03)
+
+
+@pytest.mark.parametrize("last", [quantopt.master_weights, quantopt.round_stochastically])
+@pytest.mark.parametrize("wrap", [lambda tx: tx, quantopt.in_place], ids=["bare", "in_place"])
+def test_rounding_has_the_derivative_of_a_cast(wrap, last):
+    tx, params = wrap(optax.chain(quantopt.sgd(0.25), last())), jnp.ones(8, jnp.bfloat16)
+
+    def total(grads):
+        return optax.apply_updates(params, tx.update(grads, tx.init(params), params)[0]).sum()
+
+    assert (jax.grad(total)(params) == -0.25).all()
+
+
+@pytest.mark.parametrize("link", [optax.add_decayed_weights, optax.apply_every])
+def test_explain_names_a_link_that_adds_to_a_rounded_update(link):
+    tx = optax.chain(SLOW, link(2))
+    assert f"optax.{link.__name__} gets" in str(quantopt.explain(tx, jnp.ones(8, jnp.bfloat16)))
