@@ -32,7 +32,9 @@ class BackwardStep:
         """Updates ``model``, ``optimizer`` and any NNX object in ``args``. Returns the metrics."""
         from flax import nnx
 
-        step, params = self._functional(model, optimizer, args)
+        backward.check_not_for_loss(self.loss_fn, extra)
+        attributes: dict[Any, Any] = {}
+        step, params = self._functional(model, optimizer, args, attributes)
         state = nnx.as_pure(optimizer.opt_state)
         if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((params, state))):
             raise TypeError(
@@ -43,6 +45,9 @@ class BackwardStep:
         aux, changed = metrics.aux
         nnx.update((model, args), changed)
         nnx.update(model, params)
+        modules = _modules((model, args))
+        for (path, name), value in attributes.items():
+            setattr(modules[path], name, value)
         nnx.update(optimizer.opt_state, nnx.state(state))
         optimizer.step[...] += 1
         return metrics._replace(aux=aux)
@@ -51,13 +56,30 @@ class BackwardStep:
         self, model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **extra: Any
     ) -> BackwardPlan:
         """Says when each leaf is stepped, and why if that is at the end. Print the result."""
-        step, params = self._functional(model, optimizer, args)
-        return step.explain(params, **extra)
+        from flax import nnx
+
+        graph, variables = nnx.split((model, args))
+        plans = []
+
+        def look(variables: Any) -> None:
+            model, args = nnx.merge(graph, variables)
+            step, params = self._functional(model, optimizer, args, {})
+            plans.append(step.explain(params, **extra))
+
+        jax.eval_shape(look, variables)
+        return plans[0]
 
     def _functional(
-        self, model: nnx.Module, optimizer: nnx.Optimizer, args: Sequence[Any]
+        self,
+        model: nnx.Module,
+        optimizer: nnx.Optimizer,
+        args: Sequence[Any],
+        attributes: dict[Any, Any],
     ) -> tuple[backward.BackwardStep, Any]:
-        """Returns a step of pure arrays, whose ``aux`` has all that the forward pass changes."""
+        """Returns a step of pure arrays, whose ``aux`` has the variables that the loss changes.
+
+        Tracing it fills ``attributes`` with the plain Python values that the loss sets.
+        """
         from flax import nnx
 
         if not isinstance(optimizer, nnx.Optimizer):
@@ -72,7 +94,9 @@ class BackwardStep:
             copy, given = nnx.merge(graph, variables, copy=True)
             nnx.update(copy, params)
             before = {key: jax.tree.leaves(v) for key, v in _variables((copy, given)).items()}
+            plain = _attributes((copy, given)).items()
             value, aux = backward.loss_and_aux(self.loss_fn(copy, *given), self.has_aux)
+            attributes.update(_attributes((copy, given)).items() - plain)
             changed = {
                 key: variable
                 for key, variable in _variables((copy, given)).items()
@@ -97,6 +121,21 @@ def _variables(node: Any, which: Any = ...) -> dict[Any, Any]:
     return dict(nnx.to_flat_state(nnx.state(node, which)))
 
 
+def _modules(node: Any) -> dict[Any, Any]:
+    from flax import nnx
+
+    return {path: each for path, each in nnx.iter_graph(node) if isinstance(each, nnx.Module)}
+
+
+def _attributes(node: Any) -> dict[Any, Any]:
+    return {
+        (path, name): value
+        for path, module in _modules(node).items()
+        for name, value in vars(module).items()
+        if isinstance(value, bool | int | float | str | None)
+    }
+
+
 def _check_unchanged(assigned: Callable[[Any], Any], params: Any, names: dict[Any, Any]) -> None:
     """Raises if a weight gets a new value in the forward pass, which its step would overwrite."""
     graph = jaxprs.Graph(jax.make_jaxpr(assigned)(params))
@@ -104,7 +143,8 @@ def _check_unchanged(assigned: Callable[[Any], Any], params: Any, names: dict[An
         if jaxprs.is_computed(graph, atom):
             raise ValueError(
                 f"loss_fn sets {'.'.join(map(str, key[1:]))}, which the optimizer steps too. "
-                "Change it before the step, or leave it out of the optimizer's wrt."
+                "Change it before the step. If a layer does this, as nnx.WeightNorm and "
+                "nnx.SpectralNorm do, use nnx.grad and optimizer.update for this model."
             )
 
 
@@ -117,8 +157,9 @@ def step_in_backward(loss_fn: Callable[..., Any], has_aux: bool = False) -> Back
 
     The result is ``step(model, optimizer, *args, **extra) -> metrics``. It does what ``nnx.grad``
     and ``optimizer.update`` do, but steps each layer as soon as its gradient exists. RNG counts,
-    batch statistics and all else that the forward pass changes are kept. ``metrics`` has ``loss``,
-    ``aux`` and ``grad_norm``. Call it inside ``nnx.jit``, and donate the model and the optimizer.
+    batch statistics and all else that the forward pass changes are kept. ``args`` go to ``loss_fn``
+    and ``extra`` to the optimizer. ``metrics`` has ``loss``, ``aux`` and ``grad_norm``. Call it
+    inside ``nnx.jit``, and donate the model and the optimizer.
     ``print(step.explain(model, optimizer, *args))`` says when each leaf is stepped.
 
     Args:

@@ -93,8 +93,31 @@ def test_misuse_is_named():
         step(model, X)
     with pytest.raises(ValueError, match="loss_fn sets kernel"):
         nnx.jit(step)(model, optimizer, X)
+    with pytest.raises(TypeError, match="keyword 'x' would go to the optimizer"):
+        nnx.jit(step)(model, optimizer, x=X)
     with pytest.raises(TypeError, match="must be a function of the model"):
         quantopt.nnx.step_in_backward(None)
+
+
+def test_a_plain_attribute_that_the_loss_sets_is_kept():
+    def loss_fn(model, x):
+        model.seen = True
+        return model(x).sum()
+
+    model = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
+    optimizer, model.seen = nnx.Optimizer(model, quantopt.lion8bit(0.1), wrt=nnx.Param), False
+    nnx.jit(quantopt.nnx.step_in_backward(loss_fn))(model, optimizer, X)
+    assert model.seen
+
+
+def test_explain_takes_shapes():
+    def build():
+        model = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
+        return model, nnx.Optimizer(model, quantopt.lion8bit(0.1), wrt=nnx.Param)
+
+    step = quantopt.nnx.step_in_backward(lambda model, x: model(x).sum())
+    shape = jax.ShapeDtypeStruct(X.shape, X.dtype)
+    assert step.explain(*nnx.eval_shape(build), shape) == step.explain(*build(), X)
 
 
 def test_reaching_it_does_not_import_flax():

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -41,6 +42,16 @@ def loss_and_aux(result: Any, has_aux: bool) -> tuple[jax.Array, Any]:
     return tuple(result) if has_aux else (result, None)
 
 
+def check_not_for_loss(loss_fn: Callable[..., Any], extra: Iterable[str]) -> None:
+    """Raises for a keyword that ``loss_fn`` would miss, since Optax ignores those it cannot use."""
+    for name in extra:
+        if name != "loss_scale" and name in inspect.signature(loss_fn).parameters:
+            raise TypeError(
+                f"The keyword {name!r} would go to the optimizer, and not to loss_fn, which has an "
+                "argument of that name. Pass it by position, or bind it with functools.partial."
+            )
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class BackwardStep:
     """What :func:`~quantopt.step_in_backward` returns. Call it under ``jit``."""
@@ -53,6 +64,7 @@ class BackwardStep:
         def loss(params: optax.Params) -> tuple[jax.Array, Any]:
             return loss_and_aux(self.loss_fn(params, *args), self.has_aux)
 
+        check_not_for_loss(self.loss_fn, extra)
         return Schedule(loss, params, lambda g: rewrite_of(self.tx, (g, state, params), extra))
 
     def __call__(
