@@ -31,6 +31,8 @@ INSTALL_PEERS = 'pip install ".[peers]"'
 BLOCK = 256  # The peers' block size.
 MIN_VALUES = 4096  # Every contender keeps a smaller leaf in float32.
 SPIKE_STEP, SPIKE_SIZE, SPIKE_EVERY = 500, 1000.0, 128
+DECADES = np.logspace(0, -3, 16, dtype=np.float32)  # The scales of neighbouring columns.
+MUON_STEPS, MUON_SHAPE = 200, (128, 256)
 
 Streams = dict[str, np.ndarray]  # By leaf, each (steps, rows, columns).
 
@@ -44,15 +46,52 @@ def differing_signs(updates: np.ndarray, exact: np.ndarray) -> float:
     return float(np.mean(np.sign(updates) != np.sign(exact)))
 
 
+def with_spike(streams: Streams) -> Streams:
+    if min(map(len, streams.values())) <= SPIKE_STEP:
+        return {}
+    spiked = {leaf: stream.copy() for leaf, stream in streams.items()}
+    for stream in spiked.values():
+        stream[SPIKE_STEP, :, ::SPIKE_EVERY] = SPIKE_SIZE
+    return spiked
+
+
+def beside_the_spike(updates: np.ndarray) -> np.ndarray:
+    return updates.reshape(-1, SPIKE_EVERY)[:, 1:]
+
+
+def over_decades(streams: Streams) -> Streams:
+    """The first leaf, scaled as if each of 16 neighbouring columns were a layer of its own."""
+    first = next(iter(streams.values()))
+    return {"decades": first * np.resize(DECADES, first.shape[-1])}
+
+
+def quietest_columns(updates: np.ndarray) -> np.ndarray:
+    return updates.reshape(-1, len(DECADES))[:, -1]
+
+
+def of_low_rank(streams: Streams) -> Streams:
+    """Normal gradients in a fixed subspace, or in one whose directions fade as 1 / n or 1 / n^2."""
+    rng, (rows, columns) = np.random.default_rng(0), MUON_SHAPE
+    basis, n = np.linalg.qr(rng.normal(size=(rows, rows)))[0], np.arange(1.0, rows + 1)
+    spectra = {"rank 4": n <= 4, "rank 16": n <= 16, "1 / n": 1 / n, "1 / n^2": 1 / n**2}
+    noise = 0.3 * rng.normal(size=MUON_SHAPE) + rng.normal(size=(MUON_STEPS, rows, columns))
+    return {name: np.float32((basis * sizes) @ noise) for name, sizes in spectra.items()}
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """One table. ``rule`` and ``options`` are Optax's; ``target`` bounds the ratio to BASELINE."""
+    """One table. ``rule`` and ``options`` are Optax's; ``target`` bounds the ratio to BASELINE.
+
+    ``streams`` makes its gradients from the recorded ones, and ``scored`` picks the updates that
+    are measured.
+    """
 
     title: str
     rule: str
     options: Mapping[str, float]
     target: float = 1.0
-    spike: bool = False
+    streams: Callable[[Streams], Streams] = lambda recorded: recorded
+    scored: Callable[[np.ndarray], np.ndarray] = lambda updates: updates
     measure: Callable[[np.ndarray, np.ndarray], float] = relative_rms
 
 
@@ -62,7 +101,7 @@ SPIKE = f"at step {SPIKE_STEP} one gradient in {SPIKE_EVERY} is {SPIKE_SIZE:g}: 
 CASES = [
     Case("Adam, b2 = 0.999", "adam", ADAM, target=0.5),
     Case("Adam, b2 = 0.95", "adam", ADAM | {"b2": 0.95}),
-    Case(f"Adam, b2 = 0.999; {SPIKE}", "adam", ADAM, target=0.5, spike=True),
+    Case(f"Adam, b2 = 0.999; {SPIKE}", "adam", ADAM, 0.5, with_spike, beside_the_spike),
     Case("AMSGrad", "amsgrad", ADAM),
     Case("RAdam", "radam", ADAM),
     Case("AdaBelief", "adabelief", ADAM),
@@ -74,6 +113,17 @@ CASES = [
     Case("Muon", "muon", {}),
     Case("SGD, momentum 0.9", "sgd", {"momentum": 0.9}),
     Case("Lion: share of signs that differ", "lion", LION, measure=differing_signs),
+    Case("Muon, on synthetic gradients of low rank", "muon", {}, streams=of_low_rank),
+]
+CASES += [
+    dataclasses.replace(
+        case,
+        title=f"{case.title}; the quietest of columns that span three decades",
+        streams=over_decades,
+        scored=quietest_columns,
+    )
+    for case in CASES
+    if case.title.startswith(("SGD", "Lion")) or case is CASES[0]
 ]
 
 
@@ -169,20 +219,8 @@ CONTENDERS: list[Ours | Peer] = [
 ]
 
 
-def with_spike(stream: np.ndarray) -> np.ndarray:
-    spiked = stream.copy()
-    spiked[SPIKE_STEP, :, ::SPIKE_EVERY] = SPIKE_SIZE
-    return spiked
-
-
 def score(case: Case, streams: Streams) -> dict[str, list[float] | str]:
     """By contender's name, its error on each leaf or the reason that it has none."""
-    if case.spike:
-        streams = {leaf: with_spike(stream) for leaf, stream in streams.items()}
-
-    def scored(updates: np.ndarray) -> np.ndarray:
-        return updates.reshape(-1, SPIKE_EVERY)[:, 1:] if case.spike else updates
-
     twin = getattr(optax, case.rule, None) or getattr(optax.contrib, case.rule)
     exact = replay(twin(1.0, **case.options), streams)
     results: dict[str, list[float] | str] = {}
@@ -193,7 +231,8 @@ def score(case: Case, streams: Streams) -> dict[str, list[float] | str]:
             results[contender.name] = str(reason)
         else:
             results[contender.name] = [
-                case.measure(scored(updates[leaf]), scored(exact[leaf])) for leaf in streams
+                case.measure(case.scored(updates[leaf]), case.scored(exact[leaf]))
+                for leaf in streams
             ]
     return results
 
@@ -272,10 +311,10 @@ def main() -> None:
     print(quantopt.backend_info())
     for case in CASES:
         print(f"\n### {case.title}\n")
-        if case.spike and steps <= SPIKE_STEP:
-            print(f"Not measured: it needs more than {SPIKE_STEP} steps.")
+        if own := case.streams(streams):
+            print(table(case, list(own), score(case, own)), flush=True)
         else:
-            print(table(case, list(streams), score(case, streams)), flush=True)
+            print(f"Not measured: it needs more than {SPIKE_STEP} steps.")
 
 
 if __name__ == "__main__":
