@@ -2,8 +2,8 @@
 
 Orbax casts each array to its target's dtype. In a few small leaves the metadata of codes has the
 shape of a float leaf's placeholder, so after such a cast only the values can tell. A placeholder
-holds ``MARK``, or zero if it is old or has been zeroed. Both are even, and the encoder's words are
-odd. All that is done here is elementwise, so a sharded leaf needs no collective.
+holds ``MARK``, or zero if it is old or has been zeroed. No word that the encoder writes ends in
+either byte. All that is done here is elementwise, so a sharded leaf needs no collective.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from quantopt.ops import paging
 from quantopt.ops.codec.layout import MAX_BLOCK, MIN_BLOCK, Layout, Shape
 from quantopt.ops.operands import Arrays
 
-MARK = np.uint8(0xA6)
+MARK = 0x80
 ANY_BLOCK = (None, *(1 << n for n in range(MIN_BLOCK.bit_length() - 1, MAX_BLOCK.bit_length())))
 RESTORE = (
     "Restore the checkpoint as it was saved, with the optimizer and the shapes that it had. Then "

@@ -266,7 +266,7 @@ def call_handler(**changes):
         "new_param": None,
     }
     attributes = {"rule": "momentum", "isa": "", "bits": 8, "segment": 256, "block": 128}
-    attributes |= {"output": "direction", "stride": 0}
+    attributes |= {"output": "direction", "stride": 0, "narrow": np.False_}
     arguments, results, attributes = (
         {key: changes.get(key, value) for key, value in part.items()}
         for part in (arguments, results, attributes)

@@ -172,5 +172,5 @@ def test_a_window_of_256_counts_its_last_micro_batches_in_full(options, noise, m
     new = run(quantopt.accumulate(quantopt.sgd(1.0), 256, mean, **options), params, grads)
     for name, g in base.items():
         found, exact = np.asarray(new.params[name]), -1.1 * g * (1 if mean else 256)
-        assert abs(np.vdot(found, exact) / np.vdot(exact, exact) - 1) < 0.003
+        assert abs(np.vdot(found, exact) / np.vdot(exact, exact) - 1) < 0.005
         assert relative_error(found, exact) < noise

@@ -185,18 +185,31 @@ def _choose_knee(
     return quiet - jnp.maximum((((high - quiet) * 3) >> 5) - 2, 0)
 
 
+class _Exponents(NamedTuple):
+    """The least, mean and greatest exponent of a block's nonzero values, and their variance."""
+
+    low: jax.Array
+    mean: jax.Array
+    high: jax.Array
+    variance: jax.Array
+
+
 def _knee_for_decades(
-    knee: jax.Array, mean: jax.Array, high: jax.Array, variance: jax.Array, previous: Grid | None
+    knee: jax.Array, exponents: _Exponents, previous: Grid | None, narrow: bool
 ) -> jax.Array:
     """Lowers the knee to the quiet values of a block that is spread over decades.
 
     That doubles the loud values' error, so a few outliers at either end are not enough: the peak
-    must lie far above the mean exponent, and the exponents' ``variance`` must be large. One coarse
-    rounding would erase what the quiet values had gathered, so it takes less to stay than to start.
+    must lie far above the mean exponent, and the variance must be far above normal values' 3. In a
+    narrow leaf less will do, since one quiet column may be a whole layer. One coarse rounding would
+    erase what the quiet values had gathered, so it takes less to stay than to start.
     """
-    wide = (high - mean >= 7) & (variance >= 11)
+    low, mean, high, variance = exponents
+    wide = variance >= 7 if narrow else (high - mean >= 7) & (variance >= 11)
     if previous is not None:
-        wide |= (previous.step > 0) & (previous.knee < mean) & (variance >= 8)
+        wide |= (previous.step > 0) & (previous.knee < mean) & (variance >= (5 if narrow else 8))
+    if narrow:
+        return jnp.where(wide, jnp.clip(low + 3, mean - 12, mean - 2), knee)
     return jnp.where(wide, mean - 2 - jnp.minimum(variance >> 3, 6), knee)
 
 
@@ -231,10 +244,7 @@ def _choose_grid(
     if bits == 8 and (kind is MomentKind.VALUE or (narrow and kind is MomentKind.SIGN)):
         off = (magnitude >> _MANTISSA) - mean
         variance = average(off * off * jnp.minimum(magnitude, 1))
-        if narrow:  # One quiet column may be a whole layer. Normal values have a variance of 3.
-            knee = jnp.where(variance >= 4, jnp.clip(low + 3, mean - 12, mean - 2), knee)
-        else:
-            knee = _knee_for_decades(knee, mean, high, variance, previous)
+        knee = _knee_for_decades(knee, _Exponents(low, mean, high, variance), previous, narrow)
     knee = jnp.clip(jnp.minimum(knee, high + 2), 1, _MAX_KNEE)
 
     # Low bits are filled so that back ends whose last place differs still pick one grid.
@@ -257,8 +267,10 @@ def _choose_grid(
 
     room = (0x7F000000 - (knee << _MANTISSA)).astype(jnp.float32) * per_code  # Keeps codes finite.
     whole = jnp.minimum(step, room).astype(jnp.int32)
-    # Rounds up to an odd number of sixteens. Odd words are how casts.py knows metadata.
-    return Grid(knee, jnp.clip((whole + 15) & ~15 | 16, 16, _MAX_STEP)), slow
+    whole = (whole + 15) & ~15
+    # A word's low seven bits are never all zero, which is how casts.py knows it for metadata.
+    whole = jnp.where(whole & 0x7F0 == 0, whole + 16, whole)
+    return Grid(knee, jnp.clip(whole, 16, _MAX_STEP)), slow
 
 
 def _compare(

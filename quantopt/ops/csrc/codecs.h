@@ -157,11 +157,13 @@ QUANTOPT_INLINE Grid ChooseGrid(const Statistics<kKind>& s, int bits, bool narro
   };
   I32 mean = average(s.exponents), low = I32(s.least >> 23), high = I32(s.largest >> 23);
   I32 knee = ChooseKnee<kKind>(bits, low, mean, high);
+  const I32 stays = (previous.step > 0) & (previous.knee < mean);
   if ((kKind == Kind::kValue || kKind == Kind::kSign) && bits == 8 && narrow) {
     I32 variance = average(squares(mean, s.nonzero > 0));
-    knee = variance >= 4 ? Min(Max(low + 3, mean - 12), mean - 2) : knee;
+    I32 wide = (variance >= 7) | (stays & (variance >= 5));
+    knee = wide ? Min(Max(low + 3, mean - 12), mean - 2) : knee;
   } else if (kKind == Kind::kValue && bits == 8) {
-    I32 starts = high - mean >= 7, stays = (previous.step > 0) & (previous.knee < mean);
+    const I32 starts = high - mean >= 7;
     if (__builtin_expect(Any(starts | stays), 0)) {
       I32 variance = average(squares(mean, starts | stays));
       I32 wide = (starts & (variance >= 11)) | (stays & (variance >= 8));
@@ -191,7 +193,8 @@ QUANTOPT_INLINE Grid ChooseGrid(const Statistics<kKind>& s, int bits, bool narro
   step = keep ? old_step : step;
 
   F32 room = ToFloat(0x7F000000 - (knee << 23)) * per_code;
-  return {knee, Clip(((Truncate(Min(step, room)) + 15) & ~15) | 16, 16, 0xFFFFFF << 4)};
+  I32 whole = (Truncate(Min(step, room)) + 15) & ~15;
+  return {knee, Clip((whole & 0x7F0) == 0 ? whole + 16 : whole, 16, 0xFFFFFF << 4)};
 }
 
 }  // namespace
