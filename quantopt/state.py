@@ -76,7 +76,8 @@ class Variant(enum.IntEnum):
 def variant_of(state: Any) -> Variant:
     """Reads a state's tag, outside ``jit``. A state that has been zeroed says nothing."""
     (tag,) = jax.tree.leaves(state.format)
-    return Variant(int(tag[0])) if int(tag[0]) in set(Variant) else Variant.UNSAID
+    value = int(np.asarray(tag)[0])
+    return Variant(value) if value in set(Variant) else Variant.UNSAID
 
 
 def check_format(state: Any) -> None:

@@ -6,8 +6,9 @@ from pathlib import Path
 from cases import in_new_process
 
 PACKAGE = Path(__file__).parent.parent / "quantopt"
-LAYERS = ["ops", "state", "report", "_trees", "_fusion", "_engine", "schedules", "clipping"]
-LAYERS += ["rounding", "optimizers", "training", "_inspect", "migrate", "nnx", "__init__"]
+LAYERS = ["_version", "ops", "state", "report", "_trees", "_fusion", "_engine", "schedules"]
+LAYERS += ["clipping", "rounding", "optimizers", "training", "_inspect", "migrate", "nnx"]
+LAYERS += ["__init__", "__main__"]
 
 
 def imports(source):
