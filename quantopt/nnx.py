@@ -63,6 +63,7 @@ class BackwardStep:
 
         def look(variables: Any) -> None:
             model, args = nnx.merge(graph, variables)
+            args = jax.tree.map(_as_array, args, is_leaf=lambda x: isinstance(x, nnx.Pytree))
             step, params = self._functional(model, optimizer, args, {})
             plans.append(step.explain(params, **extra))
 
@@ -113,6 +114,11 @@ class BackwardStep:
 
         params = nnx.as_pure(nnx.state(model, optimizer.wrt))
         return backward.step_in_backward(loss, optimizer.tx, has_aux=True), params
+
+
+def _as_array(x: Any) -> Any:
+    """NNX would take the shape of a batch for a constant."""
+    return jax.numpy.zeros_like(x) if isinstance(x, jax.ShapeDtypeStruct) else x
 
 
 def _variables(node: Any, which: Any = ...) -> dict[Any, Any]:
