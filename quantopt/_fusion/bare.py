@@ -29,8 +29,8 @@ def shortcomings(traced: match.TracedUpdate, scaled: bool) -> dict[KeyPath, str]
         if leaf.step and leaf.request and leaf.request.rounding != leaf.step.params["op"].rounding
     }
     steps = match.steps_by_leaf(traced)
-    for path, leaf in plan.leaves.items():
-        if leaf.request and leaf.request.rounding is Rounding.OPTIMIZER and not steps[path]:
+    for path in plan.indirect:
+        if not steps[path]:
             reasons[path] = "a wrapper moves it by the step of another array, after any rounding"
     for update, eqn in reversed(_readers_of_rounded(traced.graph, {})):
         name = origins.transformation_of(eqn)

@@ -127,6 +127,7 @@ class Plan:
         corrections: The leaves of the state that this rounding writes, by number.
         outputs: The outputs that are still computed as they were traced.
         needed: The variables that those outputs and the final steps depend on.
+        indirect: The 16-bit leaves that a wrapper moves by the step of another array.
     """
 
     traced: TracedUpdate
@@ -135,6 +136,7 @@ class Plan:
     corrections: dict[int, KeyPath]
     outputs: list[Atom]
     needed: set[core.Var]
+    indirect: set[KeyPath]
 
     def is_read(self, step: Equation) -> bool:
         """Whether a step's update is needed for anything but to be a final update."""
@@ -157,7 +159,7 @@ def find(traced: TracedUpdate, in_kernels: bool = True) -> Plan:
     same_state = len(traced.old_state) == len(traced.new_state)
     numbers = {var: i for i, var in enumerate(traced.old_state) if same_state}
     requests: dict[KeyPath, Request] = {}
-    postponed, rounded, indirect = set(), [], []
+    postponed, rounded, of_others, indirect = set(), [], [], set()
     for top, eqn, (x, *others) in _operations(graph.jaxpr):
         op = operation_of(eqn)
         if isinstance(op, AfterMaster) and paths.get(_variable(others[0])) in requests:
@@ -167,7 +169,7 @@ def find(traced: TracedUpdate, in_kernels: bool = True) -> Plan:
         path = paths.get(_variable(x.param))
         is_step = isinstance(op, Step) and op.rounds and x.step_count is not _LOCAL
         if is_step and _variable(x.param) and path not in traced.grads:
-            indirect.append((top, eqn, x))
+            of_others.append((top, eqn, x))
         if op.rounding is None:
             continue
         is_stored = op.rounding is not Rounding.MASTER_WEIGHTS or x.correction in numbers
@@ -177,8 +179,9 @@ def find(traced: TracedUpdate, in_kernels: bool = True) -> Plan:
             postponed.add(eqn)
             rounded += top.outvars
 
-    for top, eqn, x in indirect:
+    for top, eqn, x in of_others:
         for path in _moved_indirectly(traced, top, x.param):
+            indirect.add(path)
             requests.setdefault(path, Request(Rounding.OPTIMIZER, path, x.step_count, None))
             postponed |= {eqn} if eqn.params["op"].rounding else set()
             rounded += top.outvars
@@ -200,7 +203,7 @@ def find(traced: TracedUpdate, in_kernels: bool = True) -> Plan:
     outputs += [atom for i, atom in enumerate(traced.new_state) if i not in corrections]
     operands = (atom for leaf in leaves.values() if leaf.step for atom in leaf.step.invars)
     needed = graph.needed_for([*outputs, *operands])
-    return Plan(traced, leaves, frozenset(postponed), corrections, outputs, needed)
+    return Plan(traced, leaves, frozenset(postponed), corrections, outputs, needed, indirect)
 
 
 _LOCAL = object()
