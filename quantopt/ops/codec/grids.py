@@ -169,7 +169,7 @@ def _choose_knee(
     linear = high + 2
     if kind is MomentKind.VALUE:
         wide = jnp.minimum((mean + high + 1) >> 1, mean + 3)
-        return jnp.where(high - mean <= 4, linear, wide)
+        return jnp.where(high - mean <= (3 if bits == 8 else 4), linear, wide)
     if kind is MomentKind.SIGN:
         if bits == 8:
             return jnp.where(high - mean <= 5, mean - 2, mean - 4)

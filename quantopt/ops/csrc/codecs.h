@@ -133,7 +133,7 @@ template <Kind kKind>
 QUANTOPT_INLINE I32 ChooseKnee(int bits, I32 low, I32 mean, I32 high) {
   I32 linear = high + 2;
   if (kKind == Kind::kValue) {
-    return high - mean <= 4 ? linear : Min((mean + high + 1) >> 1, mean + 3);
+    return high - mean <= (bits == 8 ? 3 : 4) ? linear : Min((mean + high + 1) >> 1, mean + 3);
   }
   if (kKind == Kind::kSign && bits == 8) return high - mean <= 5 ? mean - 2 : mean - 4;
   if (kKind == Kind::kSign) return high - mean <= 4 ? linear : high - 4;
