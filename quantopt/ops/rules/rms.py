@@ -73,7 +73,7 @@ class Rms(Rule):
     ) -> tuple[jax.Array, Moments]:
         s = self.Scalars(*scalars)
         v = s.decay * old[0] + s.gain * (g * g)
+        if self.adagrad:  # A GPU's root takes a denormal for zero, but its comparisons do not.
+            v = jnp.where(v < 2.0**-126, jnp.zeros_like(v), v)
         direction = g / (jnp.sqrt(s.v_weight * v + s.eps_root) + s.eps)
-        return (jnp.where(v == 0, jnp.zeros_like(g), direction) if self.adagrad else direction), (
-            v,
-        )
+        return jnp.where(v == 0, jnp.zeros_like(g), direction) if self.adagrad else direction, (v,)
