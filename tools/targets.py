@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import sys
 import unittest.mock
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ from jax.sharding import (
     use_abstract_mesh,
 )
 
-from quantopt.ops.backends import mosaic_gpu
+from quantopt.ops.backends.base import GPU_KERNEL
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +45,10 @@ class Card:
         return f"""
             platform_name: "CUDA" device_description_str: "{self.kind}"
             gpu_device_info {{
-              cuda_compute_capability {{ major: {self.capability[0]} minor: {self.capability[1]} }}
+              cuda_compute_capability {{
+                major: {self.capability[0]} minor: {self.capability[1]}
+                feature_extension: {"ACCELERATED_FEATURES" if self.capability >= (9, 0) else "NONE"}
+              }}
               threads_per_warp: 32 threads_per_block_limit: 1024
               threads_per_core_limit: {self.threads_per_core}
               registers_per_core_limit: 65536 registers_per_block_limit: 65536
@@ -62,6 +66,7 @@ CARDS = {
     "A100": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 2048, 163, 80 << 30, 2039),
     "L4": Card("NVIDIA L4", (8, 9), 58, 1536, 99, 24 << 30, 300),
     "H100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 2048, 227, 80 << 30, 3350),
+    "RTX5090": Card("NVIDIA GeForce RTX 5090", (12, 0), 170, 1536, 99, 32 << 30, 1792),
     "T4": Card("Tesla T4", (7, 5), 40, 1024, 64, 16 << 30, 320),
 }
 
@@ -72,8 +77,11 @@ def aimed_at(card: Card) -> Iterator[None]:
     device = AbstractDevice(device_kind=card.kind, num_cores=None, platform="cuda")
     mesh = AbstractMesh((1,), ("x",), (AxisType.Auto,), abstract_device=device)
     with use_abstract_mesh(mesh), contextlib.ExitStack() as patches:
-        if jax.__version_info__ >= mosaic_gpu.PROVED:  # With no card, Mosaic assumes an H100.
-            infer = "jax.experimental.mosaic.gpu.utils._infer_arch"
+        patches.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "quantopt cannot try its")
+        if GPU_KERNEL == "mosaic_gpu":  # With no card, Mosaic assumes an H100.
+            module = "utils" if jax.__version_info__ >= (0, 11, 2) else "core"
+            infer = f"jax.experimental.mosaic.gpu.{module}._infer_arch"
             patches.enter_context(unittest.mock.patch(infer, lambda: card.capability))
         yield
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from quantopt.report import BackendInfo
 
 
 def backend_info(device: Any = None) -> BackendInfo:
-    """Says which kernel ``backend="auto"`` runs, and why.
+    """Says which kernel ``backend="auto"`` runs, and why. On an accelerator it first tries it.
 
     Args:
         device: The ``jax.Device`` to ask about; by default this process's first.
@@ -21,7 +22,7 @@ def backend_info(device: Any = None) -> BackendInfo:
     device = jax.local_devices()[0] if device is None else device
     if not hasattr(device, "platform"):
         raise TypeError(f"device must be one of jax.devices(), got {device!r}.")
-    target = Target.of(device)
-    choice, isas = backends.choose("auto", target), cpu.load().isas
+    target = dataclasses.replace(Target.of(device), interpret="")
+    choice, isas = backends.choose("auto", target, *backends.usual_step()), cpu.load().isas
     isa = (target.isa or isas[0]) if choice.backend is cpu.BACKEND else None
     return BackendInfo(device.platform, choice.backend.name, choice.reason, isa, isas)

@@ -108,4 +108,4 @@ def _float_fields(state: optax.OptState) -> dict[KeyPath, list[str]]:
 
 def _choice(eqn: Equation) -> backends.Choice:
     step, (x, _) = eqn.params["op"], as_operands(eqn, [atom.aval for atom in eqn.invars])
-    return backends.choose(step.backend, step.target, (step.spec(Parameter()), x))
+    return backends.choose(step.backend, step.target, step.spec(Parameter()), x, prove=False)

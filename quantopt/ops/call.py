@@ -33,7 +33,7 @@ def step_leaf(
 ) -> Results:
     """Steps one leaf on ``backend``. ``placed`` is its sharding, if the user has named that."""
     if spec.one_block or (backend in ("auto", "cpu") and target.platform == "cpu"):
-        backends.choose(backend, target, (spec, x))  # Raises now what lowering would raise later.
+        backends.choose(backend, target, spec, x, prove=False)  # Raises before lowering would.
     return _jitted_step(_KernelCall(spec, backend, target, jax.tree.structure(x)), placed, x)
 
 
@@ -96,11 +96,12 @@ def _sharded_step(call: _KernelCall, placed: NamedSharding | None, x: Operands) 
 
 def _guess_sharding(mesh: AbstractMesh, x: Operands) -> NamedSharding:
     if any(mesh.shape[name] > 1 for name in mesh.auto_axes):
-        _warn_once(
+        text = (
             "On several TPUs with automatic mesh axes, quantopt cannot see how the parameters are "
             "sharded. It shards each step by rows, and moves other leaves there and back. Pass "
             "shardings= to the optimizer: a tree of NamedSharding like the parameters."
         )
+        _warn_once(backends.Notice("shardings", text))
     return sharding.by_rows(mesh, x)
 
 
@@ -153,8 +154,8 @@ def _batch(
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+def _warn_once(notice: backends.Notice) -> None:
+    warnings.warn(notice.text, RuntimeWarning, stacklevel=2)
 
 
 def _lower(platform: str | None, ctx: Any, *values: Any, call: _KernelCall) -> Any:
@@ -163,23 +164,36 @@ def _lower(platform: str | None, ctx: Any, *values: Any, call: _KernelCall) -> A
     if platform != target.platform:
         target = Target(platform, isa=target.isa, interpret=target.interpret)
 
-    def run_kernel(x: Operands) -> Results:
-        choice = backends.choose(call.backend, target, (call.spec, x))
-        exported = ctx.module_context.lowering_parameters.for_export
-        if exported and call.backend == "auto" and choice.backend.platform in ("cpu", "cuda"):
-            reason = "jax.export refuses a kernel that may be missing where the step is loaded"
-            choice = backends.Choice(xla.BACKEND, reason, warn=True)
-        if choice.warn:
-            _warn_once(
-                "quantopt steps through XLA here, which is slower than its fused kernels, because "
-                f"{choice.reason}. Pass backend='xla' to accept this."
-            )
-        return choice.backend.step(call.spec, x, target)
+    if call.backend != "pallas":
+        target = dataclasses.replace(target, interpret="")
+
+    def choose(x: Operands) -> backends.Choice:
+        if call.backend == "auto" and ctx.module_context.lowering_parameters.for_export:
+            kernel = backends.choose(call.backend, target, call.spec, x, prove=False).backend
+            if kernel.platform in ("cpu", "cuda"):
+                return backends.slower(
+                    "jax.export refuses a kernel that may be missing where the step is loaded"
+                )
+        return backends.choose(call.backend, target, call.spec, x)
+
+    def run(x: Operands) -> Results:
+        choice = choose(
+            jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[call.batch :], a.dtype), x)
+        )
+        if choice.warning:
+            _warn_once(choice.warning)
+
+        def one_example(x: Operands) -> Results:
+            return choice.backend.step(call.spec, x, target)
+
+        kernel: Any = one_example
+        for _ in range(call.batch):  # In a Pallas kernel the examples take turns.
+            in_turn = functools.partial(jax.lax.map, kernel)
+            kernel = in_turn if choice.backend.name == "pallas" else jax.vmap(kernel)
+        return kernel(x)
 
     def step(*arrays: jax.Array) -> list[jax.Array]:
-        x, run = jax.tree.unflatten(call.tree, arrays), run_kernel
-        for _ in range(call.batch):
-            run = jax.vmap(run)
+        x = jax.tree.unflatten(call.tree, arrays)
         devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
         if not call.unsharded or devices == 1:
             return jax.tree.leaves(run(x))
@@ -188,10 +202,7 @@ def _lower(platform: str | None, ctx: Any, *values: Any, call: _KernelCall) -> A
             sharding.as_named(_guess_sharding(mesh, x), run, call.spec, x, call.batch)
         )
 
-    with warnings.catch_warnings():
-        # A user cannot act on this notice: "auto" outlives Triton.
-        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
-        return mlir.lower_fun(step, multiple_results=True)(ctx, *values)
+    return mlir.lower_fun(step, multiple_results=True)(ctx, *values)
 
 
 @functools.partial(jax.jit, static_argnames="call")

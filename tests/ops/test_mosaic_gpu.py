@@ -6,20 +6,16 @@ import warnings
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_mesh
 from kernel_cases import QUICK, RULES, assert_agrees_with_xla, sample_of
 from targets import CARDS, aimed_at
 
 import quantopt
-from quantopt.ops import backends, call
+from quantopt.ops import call
 from quantopt.ops.backends import mosaic_gpu
-from quantopt.ops.backends.base import Target
+from quantopt.ops.backends.base import GPU_KERNEL, Target
 
-needs_mosaic = pytest.mark.skipif(
-    jax.__version_info__ < mosaic_gpu.PROVED, reason="needs a newer JAX"
-)
-only_where_proved = pytest.mark.skipif(
-    jax.__version_info__ != mosaic_gpu.PROVED, reason="auto takes another kernel on this JAX"
-)
+pytestmark = pytest.mark.skipif(GPU_KERNEL != "mosaic_gpu", reason="this JAX takes Triton")
 
 
 def lowered(tx, card, shape=(64, 256), wrap=lambda f: f):
@@ -29,35 +25,44 @@ def lowered(tx, card, shape=(64, 256), wrap=lambda f: f):
         return step.trace(param).lower(lowering_platforms=("cuda",)).as_text()
 
 
-@needs_mosaic
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 def test_interpreted_kernel_agrees_with_xla(rule):
     kernel = functools.partial(mosaic_gpu.step, target=Target("cuda", interpret="mosaic_gpu"))
     assert_agrees_with_xla(kernel, *sample_of(rule), QUICK)
 
 
-@only_where_proved
 @pytest.mark.parametrize("shape", [(64, 256), (32, 4096, 20000), (80, 8192, 8192)])
-def test_auto_takes_it_in_silence_at_any_size(shape):
+@pytest.mark.parametrize("card", ["H100", "T4"])
+def test_auto_takes_it_at_any_size(shape, card):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert "mosaic_gpu" in lowered(quantopt.lion8bit(1e-3), "H100", shape)
+        assert "mosaic_gpu" in lowered(quantopt.lion8bit(1e-3), card, shape)
 
 
-@only_where_proved
 def test_it_lowers_under_vmap():
     assert "mosaic_gpu" in lowered(quantopt.lion8bit(1e-3), "H100", (2, 64, 256), jax.vmap)
 
 
-@needs_mosaic
-def test_a_t4_has_it_by_name():
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_it_lowers_on_each_shard(check_vma):
+    card = AbstractDevice(device_kind=CARDS["H100"].kind, num_cores=None, platform="cuda")
+    mesh = AbstractMesh((4,), ("x",), (AxisType.Explicit,), abstract_device=card)
+    param = jax.ShapeDtypeStruct((256, 256), "f4", sharding=jax.NamedSharding(mesh, jax.P("x")))
+    tx = quantopt.lion8bit(1e-3)
+
+    def step(param):
+        return quantopt.apply_gradients(tx, param, tx.init(param), param)[0]
+
     call._warn_once.cache_clear()
-    with pytest.warns(RuntimeWarning, match="backend='pallas' tries it"):
-        assert "mosaic_gpu" not in lowered(quantopt.lion8bit(1e-3), "T4")
-    assert "mosaic_gpu" in lowered(quantopt.lion8bit(1e-3, backend="pallas"), "T4")
+    with use_abstract_mesh(mesh), pytest.warns(RuntimeWarning, match="cannot try its") as said:
+        for each in step, jax.shard_map(step, out_specs=jax.P("x"), check_vma=check_vma):
+            assert (
+                "mosaic_gpu"
+                in jax.jit(each).trace(param).lower(lowering_platforms=("cuda",)).as_text()
+            )
+    assert len(said) == 1
 
 
-@pytest.mark.parametrize("version", [(0, 10, 2), (0, 13, 0)])
-def test_auto_takes_it_only_where_it_is_proved(version, monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", version)
-    assert backends.choose("auto", Target("cuda")).backend is not mosaic_gpu.BACKEND
+def test_an_older_card_takes_xla():
+    card = AbstractDevice(device_kind="Tesla V100-SXM2-16GB", num_cores=None, platform="cuda")
+    assert "needs a T4 or a later card" in quantopt.backend_info(card).reason

@@ -1,8 +1,8 @@
 """The TPU back end without a TPU: interpreted, lowered to Mosaic, and sharded on CPU devices."""
 
 import contextlib
-import dataclasses
 import functools
+import re
 import warnings
 
 import jax
@@ -16,8 +16,8 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_me
 from kernel_cases import QUICK, RULES, assert_agrees_with_xla, operands, sample_of
 
 import quantopt
-from quantopt.ops import backends, call, rules
-from quantopt.ops.backends import probe, tpu
+from quantopt.ops import call, rules
+from quantopt.ops.backends import tpu
 from quantopt.ops.backends.base import Target
 from quantopt.ops.backends.tpu_windows import Windows
 from quantopt.ops.codec.layout import Layout
@@ -27,6 +27,7 @@ from quantopt.ops.stochastic import LINK_STRIDE
 
 V5E = AbstractDevice(device_kind="TPU v5 lite", num_cores=1, platform="tpu")
 interpreted = functools.partial(tpu.step, target=Target("tpu", interpret="tpu"))
+pytestmark = pytest.mark.filterwarnings("ignore:quantopt cannot try its")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -93,22 +94,33 @@ def test_each_block_lies_within_its_window_and_halo(columns, block, bits):
         ((4096, 16), "8bit"),
     ],
 )
-def test_auto_lowers_the_kernel_in_silence(shape, codec):
+def test_auto_lowers_the_kernel(shape, codec):
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.filterwarnings("error", "quantopt steps through XLA")
         text = lowered(quantopt.lion(1e-3, codec=codec), jax.ShapeDtypeStruct(shape, jnp.bfloat16))
     assert text.count("tpu_custom_call") == 1
     assert quantopt.backend_info(V5E).backend == "pallas"
 
 
-def test_a_kernel_that_the_compiler_refuses_gives_way_to_xla_with_a_warning(monkeypatch):
-    """The CPU stands in for a TPU whose compiler will not take the kernel."""
-    spec, x = StepSpec(rules.Lion(), Parameter()), operands(rules.Lion(), (128, 128), 128)
-    refusing = dataclasses.replace(tpu.BACKEND, platform="cpu", device_problem=lambda target: None)
-    monkeypatch.setattr(backends, "KERNELS", (refusing,))
-    choice = backends.choose("auto", Target("cpu"), (spec, x))
-    assert choice.warn and choice.backend.name == "xla" and "compiler refuses" in choice.reason
-    assert probe.compiler_refusal(backends.xla.step, spec, x, Target("cpu")) is None
+def test_a_host_with_no_tpu_lowers_for_one_through_xla():
+    tx, param = quantopt.adamw8bit(1e-3), jax.ShapeDtypeStruct((256, 256), jnp.float32)
+    traced = jax.jit(tx.update).trace(param, jax.eval_shape(tx.init, param), param)
+    call._warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="no kind of TPU is named"):
+        assert "custom_call" not in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+@pytest.mark.parametrize(("kind", "mebibytes"), [("TPU v3", None), ("TPU v4", 14), ("TPU v5", 48)])
+def test_the_kernel_asks_for_no_more_memory_than_its_generation_has(kind, mebibytes):
+    device = AbstractDevice(device_kind=kind, num_cores=1, platform="tpu")
+    param, mesh = (
+        jax.ShapeDtypeStruct((256, 256), "f4"),
+        AbstractMesh((), (), abstract_device=device),
+    )
+    with warnings.catch_warnings(action="ignore"):
+        text = lowered(quantopt.lion8bit(1e-3), param, mesh)
+    asked = re.findall(r"size\S*: (\d+)", text) if "tpu_custom_call" in text else [None]
+    assert asked == [mebibytes and str(mebibytes << 20)]
 
 
 def four(axis_type):

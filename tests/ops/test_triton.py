@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import assert_close, in_new_process, make_params, noise_like, scan
+from cases import assert_close, make_params, noise_like, scan
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 from kernel_cases import (
     QUICK,
@@ -20,8 +20,8 @@ from kernel_cases import (
 )
 
 import quantopt
-from quantopt.ops.backends import mosaic_gpu, triton
-from quantopt.ops.backends.base import INTERPRET_VARIABLE, Target
+from quantopt.ops.backends import triton
+from quantopt.ops.backends.base import GPU_KERNEL, INTERPRET_VARIABLE, Target
 
 TRITON = re.compile(r"custom_call @\S*triton.*")
 H100, T4 = "NVIDIA H100 80GB HBM3", "Tesla T4"
@@ -30,14 +30,10 @@ each_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 each_part = pytest.mark.parametrize(
     "part", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
 )
-_PROBLEM = triton.BACKEND.device_problem(Target("cuda"))
-pytestmark = pytest.mark.skipif(_PROBLEM is not None, reason=str(_PROBLEM))
-
-
-@pytest.fixture(autouse=True)
-def _only_triton(monkeypatch):
-    """Plays the JAX versions on which Mosaic GPU is not proved."""
-    monkeypatch.setattr(mosaic_gpu, "PROVED", (99,))
+pytestmark = [
+    pytest.mark.skipif(GPU_KERNEL != "triton", reason="this JAX takes Mosaic GPU"),
+    pytest.mark.filterwarnings("ignore:quantopt cannot try its"),
+]
 
 
 def card(kind):
@@ -106,9 +102,9 @@ def test_kernel_lowers_for_cuda(rule, part, triton_modules):
         assert "tt.store" not in before and after.count("tt.load") <= after.count("tt.store")
 
 
-def test_auto_takes_triton_on_an_h100_in_place_and_in_silence():
+def test_auto_takes_triton_on_an_h100_in_place():
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.filterwarnings("error", "quantopt steps through XLA")
         (call,) = TRITON.findall(lowered(quantopt.adamw8bit(1e-3)))
     assert sorted(re.findall(r"operand_index = (\d)", call)) == list("34567")
     assert quantopt.backend_info(card(H100)).backend == "pallas"
@@ -125,8 +121,8 @@ def test_auto_exports_no_kernel_for_other_platforms(platform):
 def test_a_t4_takes_xla_and_says_why():
     assert "custom_call" not in lowered(quantopt.lion8bit(1e-3), kind=T4)
     info = quantopt.backend_info(card(T4))
-    assert info.backend == "xla" and "compute capability 8.0" in info.reason
-    with pytest.raises(RuntimeError, match=r"compute capability 8\.0"):
+    assert info.backend == "xla" and "From JAX 0.11 on" in info.reason
+    with pytest.raises(RuntimeError, match=r"compute capability is below 8\.0"):
         lowered(quantopt.lion8bit(1e-3, backend="pallas"), kind=T4)
 
 
@@ -138,24 +134,6 @@ def test_a_backend_on_the_wrong_platform_is_explained(backend, platform, monkeyp
     monkeypatch.delenv(INTERPRET_VARIABLE, raising=False)
     with pytest.raises(RuntimeError, match=f"backend='{backend}' runs only on.*backend='auto'"):
         lowered(quantopt.lion8bit(1e-3, backend=backend), platform)
-
-
-def test_a_jax_without_triton_trains():
-    script = """
-import os, sys
-os.environ["QUANTOPT_PALLAS_INTERPRET"] = "1"
-sys.modules["jax.experimental.pallas.triton"] = None
-import jax, numpy as np, quantopt
-w = np.ones((64, 128), np.float32)
-for backend in "auto", "pallas":
-    tx = quantopt.lion8bit(0.5, weight_decay=0.0, backend=backend)
-    try:
-        print(jax.jit(lambda: quantopt.apply_gradients(tx, w, tx.init(w), w)[0].max())())
-    except RuntimeError as error:
-        print(error)
-"""
-    trained, refused = in_new_process(script).splitlines()
-    assert trained == "0.5" and "does not lower Triton" in refused
 
 
 def test_state_continues_on_another_backend(monkeypatch):
@@ -177,7 +155,7 @@ def test_state_continues_on_another_backend(monkeypatch):
 def test_offsets_of_a_huge_leaf_do_not_wrap(triton_modules):
     tx = quantopt.lion8bit(1e-3)
     assert TRITON.search(lowered(tx, shape=(2**16 + 8, 2**16)))
-    offsets = re.findall(r"tt\.addptr.*ptr<(?:i8|bf16)>>, tensor<\w+x(i\d+)>", triton_modules[0])
+    offsets = re.findall(r"tt\.addptr.*ptr<(?:i8|bf16)>>, tensor<\w+x(i\d+)>", triton_modules[-1])
     assert len(offsets) == 5 and set(offsets) == {"i64"}
     # Here Pallas would give the codes signed 32-bit offsets.
     awkward = (2**15 + 8, 2**16)

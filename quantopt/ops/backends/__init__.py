@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
+import dataclasses
 import typing
 from typing import NamedTuple
 
-from quantopt.ops.backends import cpu, mosaic_gpu, tpu, triton, xla
-from quantopt.ops.backends.base import Backend, BackendName, Target
+import jax
+
+from quantopt.ops import rules
+from quantopt.ops.backends import cpu, mosaic_gpu, proof, samples, tpu, triton, xla
+from quantopt.ops.backends.base import GPU_KERNEL, Backend, BackendName, Target
 from quantopt.ops.operands import Operands
+from quantopt.ops.outputs import Parameter
 from quantopt.ops.step import StepSpec
 
-KERNELS: tuple[Backend, ...] = (cpu.BACKEND, mosaic_gpu.BACKEND, triton.BACKEND, tpu.BACKEND)
-"""The fused kernels, best first. Whatever none of them takes goes through XLA."""
+_PALLAS = {each.kernel: each for each in (mosaic_gpu.BACKEND, triton.BACKEND, tpu.BACKEND)}
+
+KERNELS: tuple[Backend, ...] = (cpu.BACKEND, _PALLAS[GPU_KERNEL], tpu.BACKEND)
+"""Each platform's fused kernel. Whatever it does not take goes through XLA."""
 
 _HARDWARE = {"cpu": "a CPU", "cuda": "an NVIDIA GPU", "tpu": "a TPU"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Notice:
+    """A warning. Those on one ``topic`` count as the same, so that only the first is shown."""
+
+    topic: str
+    text: str = dataclasses.field(compare=False)
 
 
 class Choice(NamedTuple):
@@ -22,12 +37,21 @@ class Choice(NamedTuple):
     Attributes:
         backend: The back end.
         reason: A clause to follow the word "because".
-        warn: Whether a faster kernel was passed over, which the user should hear about.
+        warning: What the user should hear about it.
     """
 
     backend: Backend
     reason: str
-    warn: bool = False
+    warning: Notice | None = None
+
+
+def slower(reason: str, topic: str | None = None) -> Choice:
+    """Returns XLA, in place of a faster kernel."""
+    text = (
+        f"quantopt steps through XLA here, which is slower than its fused kernels, because "
+        f"{reason}. Pass backend='xla' to accept this."
+    )
+    return Choice(xla.BACKEND, reason, Notice(topic or reason, text))
 
 
 def check_name(name: object) -> None:
@@ -38,43 +62,62 @@ def check_name(name: object) -> None:
 
 
 def choose(
-    name: BackendName, target: Target, leaf: tuple[StepSpec, Operands] | None = None
+    name: BackendName, target: Target, spec: StepSpec, x: Operands, prove: bool = True
 ) -> Choice:
     """Returns the back end for a step. One that is asked for by name runs or raises.
 
     Args:
         name: The user's ``backend``.
         target: What the step is compiled for.
-        leaf: The step and the shapes of its operands, or ``None`` for a usual quantized leaf.
+        spec: The step.
+        x: The shapes of its operands.
+        prove: ``False`` leaves out the kernel's trial, which takes seconds.
     """
     if name == "xla":
         return Choice(xla.BACKEND, "backend='xla' asks for it")
-    if leaf and (reason := _only_xla_serves(name, *leaf)):
+    if reason := _only_xla_serves(name, spec, x):
         return Choice(xla.BACKEND, reason)
-    kernels = _candidates(name, target)
-    if not kernels:
-        device = target.kind or target.platform
-        return Choice(xla.BACKEND, f"there is no fused kernel for a {device}")
-    if name == "auto" and leaf and (reason := kernels[0].declines(leaf[1])):
+    if name == "pallas" and target.interpret:
+        return Choice(_PALLAS[target.interpret], "its interpreter is asked for")
+    kernel = _kernel_for(name, target)
+    if kernel is None:
+        return Choice(
+            xla.BACKEND, f"there is no fused kernel for a {target.kind or target.platform}"
+        )
+    if name == "auto" and (reason := kernel.declines(x)):
         return Choice(xla.BACKEND, reason)
-
-    problems = []
-    for kernel in sorted(kernels, key=lambda kernel: kernel.unproved(target) is not None):
-        problem = (name == "auto" and kernel.unproved(target)) or kernel.device_problem(target)
-        if leaf and not problem:
-            spec, x = leaf
-            problem = (
-                kernel.rule_problem(spec)
-                or kernel.shard_problem(x)
-                or kernel.refusal(spec, x, target)
+    if reason := kernel.problem(spec, x, target):
+        return _instead(name, slower(reason))
+    if kernel.trusted or not prove:
+        return Choice(kernel, kernel.summary)
+    if reason := proof.failure(kernel, spec, x, target):
+        if jax.process_count() > 1:
+            raise RuntimeError(
+                f"On process {jax.process_index()}, {reason}. All processes must compile the same "
+                "program, so this one cannot change its back end alone. Pass backend='xla'."
             )
-        if not problem:
-            return Choice(kernel, kernel.summary)
-        problems.append(problem)
-    reason = ", and ".join(dict.fromkeys(problems))
+        return _instead(name, slower(reason, topic=kernel.kernel))
+    if proof.device_like(target) is not None:
+        return Choice(kernel, f"{kernel.summary}, and it agrees with XLA on this device")
+    text = (
+        f"quantopt cannot try its {kernel.kernel} kernel before it is used, since this process has "
+        f"no {target.kind or target.platform}. Run `python -m quantopt` once on that device."
+    )
+    return Choice(kernel, kernel.summary, Notice("untried", text))
+
+
+def usual_step() -> tuple[StepSpec, Operands]:
+    """Returns a step of 8-bit Adam, to ask about when there is no leaf at hand."""
+    spec = StepSpec(rules.Adam(), Parameter())
+    return spec, samples.shapes_of(spec, (256, 1024))
+
+
+def _instead(name: BackendName, choice: Choice) -> Choice:
     if name != "auto":
-        raise RuntimeError(f"backend={name!r} cannot run, because {reason}. Use backend='auto'.")
-    return Choice(xla.BACKEND, reason, warn=True)
+        raise RuntimeError(
+            f"backend={name!r} cannot run, because {choice.reason}. Use backend='auto'."
+        )
+    return choice
 
 
 def _only_xla_serves(name: BackendName, spec: StepSpec, x: Operands) -> str | None:
@@ -88,11 +131,9 @@ def _only_xla_serves(name: BackendName, spec: StepSpec, x: Operands) -> str | No
     return "the leaf is empty" if x.grad.size == 0 else None
 
 
-def _candidates(name: BackendName, target: Target) -> list[Backend]:
+def _kernel_for(name: BackendName, target: Target) -> Backend | None:
     named = [kernel for kernel in KERNELS if name in ("auto", kernel.name)]
-    native = [kernel for kernel in named if kernel.platform == target.platform]
-    if name == "pallas" and target.interpret:
-        return [kernel for kernel in named if kernel.kernel == target.interpret]
+    native = next((kernel for kernel in named if kernel.platform == target.platform), None)
     if native or name == "auto":
         return native
     hardware = " or ".join(dict.fromkeys(_HARDWARE[str(kernel.platform)] for kernel in named))

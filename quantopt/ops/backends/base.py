@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable
 from typing import Any, Literal
 
+import jax
+
 from quantopt.ops.operands import Operands, Results
 from quantopt.ops.step import StepSpec
 
@@ -16,18 +18,22 @@ BackendName = Literal["auto", "cpu", "pallas", "xla"]
 ISA_VARIABLE = "QUANTOPT_ISA"
 INTERPRET_VARIABLE = "QUANTOPT_PALLAS_INTERPRET"
 
-# Capabilities by name, for a step that is compiled for a GPU that is not in this machine.
+# For a step that is compiled for a GPU that is not in this machine.
 _OLD_CARDS = {
     r"\b(T4G?|RTX 20\d\d|Quadro)\b": (7, 5),
     r"\b(V100S?|P100|P40?|K80|M60|GTX|TITAN)\b": (7, 0),
 }
 
+GPU_KERNEL = "mosaic_gpu" if jax.__version_info__ >= (0, 11) else "triton"
+"""The one that serves this JAX. Before 0.11, Mosaic GPU aborts on cards older than an H100."""
+
 
 def _interpreted() -> str:
     value = os.environ.get(INTERPRET_VARIABLE, "")
-    if value in ("", "0"):
-        return ""
-    return value if value in ("mosaic_gpu", "tpu") else "triton"
+    kernels = {"": "", "0": "", "1": GPU_KERNEL} | {k: k for k in ("triton", "mosaic_gpu", "tpu")}
+    if value.strip().lower() not in kernels:
+        raise ValueError(f"{INTERPRET_VARIABLE} must be one of {list(kernels)}, got {value!r}.")
+    return kernels[value.strip().lower()]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +75,7 @@ class Target:
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """One way to step a leaf. Each ``problem`` returns why it cannot, or ``None`` if it can.
+    """One way to step a leaf.
 
     Attributes:
         name: The value of ``backend=`` that asks for it.
@@ -77,12 +83,9 @@ class Backend:
         platform: The only platform that it runs on, or ``None`` for any.
         summary: Why ``"auto"`` takes it, to follow the word "because".
         step: Steps one leaf, or one shard of it.
-        device_problem: Looks at the device and at what is installed.
-        rule_problem: Looks at the rule.
-        shard_problem: Looks at the shapes of one shard.
-        unproved: Looks at the device, for why the user must ask for this kernel by name.
-        declines: Looks at one shard, for why XLA serves it as well. ``"auto"`` then takes XLA.
-        refusal: Asks the device's own compiler, which takes time.
+        problem: Says why it cannot take a step, where no trial could safely show that.
+        declines: Says why XLA serves a shard as well. ``"auto"`` then takes XLA.
+        trusted: It need not prove itself, since the tests run it on real hardware.
     """
 
     name: BackendName
@@ -90,12 +93,9 @@ class Backend:
     platform: str | None
     summary: str
     step: Callable[[StepSpec, Operands, Target], Results]
-    device_problem: Callable[[Target], str | None] = lambda target: None
-    rule_problem: Callable[[StepSpec], str | None] = lambda spec: None
-    shard_problem: Callable[[Operands], str | None] = lambda x: None
-    unproved: Callable[[Target], str | None] = lambda target: None
+    problem: Callable[[StepSpec, Operands, Target], str | None] = lambda spec, x, target: None
     declines: Callable[[Operands], str | None] = lambda x: None
-    refusal: Callable[[StepSpec, Operands, Target], str | None] = lambda spec, x, target: None
+    trusted: bool = False
 
 
 def float_state(x: Operands) -> str | None:

@@ -83,19 +83,15 @@ def load() -> Library:
     return Library(tuple(isas.split()), tuple(rules.split()))
 
 
-def _device_problem(target: Target) -> str | None:
+def _problem(spec: StepSpec, x: Operands, target: Target) -> str | None:
     library = load()
     if target.isa and not library.problem and target.isa not in library.isas:
         raise ValueError(
             f"{ISA_VARIABLE}={target.isa!r} does not run on this machine. Unset it, or choose one "
             f"of {list(library.isas)}."
         )
-    return library.problem
-
-
-def _rule_problem(spec: StepSpec) -> str | None:
-    if spec.rule.name in load().rules:
-        return None
+    if library.problem or spec.rule.name in library.rules:
+        return library.problem
     return f"the C++ kernel does not have the rule {spec.rule.name!r}"
 
 
@@ -145,8 +141,8 @@ BACKEND = Backend(
     platform="cpu",
     summary="the C++ kernel is loaded",
     step=step,
-    device_problem=_device_problem,
-    rule_problem=_rule_problem,
+    problem=_problem,
+    trusted=True,
 )
 
 load()  # A serialized executable needs the handler, and traces nothing that would register it.

@@ -16,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from quantopt.ops.backends import probe
 from quantopt.ops.backends.base import Backend, Target, float_state
 from quantopt.ops.codec.layout import MAX_BLOCK, Layout, ceil_div
 from quantopt.ops.codec.packing import from_nibbles
@@ -24,30 +23,13 @@ from quantopt.ops.codec.tiles import locate
 from quantopt.ops.operands import Operands, Results
 from quantopt.ops.step import Blocks, StepSpec, block_step
 
-PROVED = (0, 12, 1)
-"""The JAX whose PTX for this kernel is checked. Mosaic's API changes from release to release."""
-
 _THREADS = 128
 
 
-def _device_problem(target: Target) -> str | None:
-    if jax.__version_info__ < PROVED:
-        return f"the Mosaic GPU kernel needs JAX {'.'.join(map(str, PROVED))} or later"
-    return probe.lowering_problem("Mosaic GPU", step, target)
-
-
-def _unproved(target: Target) -> str | None:
-    if jax.__version_info__ < PROVED:
-        return _device_problem(target)
-    if jax.__version_info__[:3] > PROVED:
-        return f"Mosaic GPU is untested on JAX {jax.__version__} (backend='pallas' tries it)"
-    if target.capability < (8, 0):
-        return f"JAX does not promise Mosaic GPU on the {target.kind} (backend='pallas' tries it)"
-    return None
-
-
-def _shard_problem(x: Operands) -> str | None:
-    """Blocks are numbered in int32, and so are the values of a tile, from its first segment on."""
+def _problem(spec: StepSpec, x: Operands, target: Target) -> str | None:
+    if target.capability < (7, 5):  # A compiler that lacks an instruction aborts the process.
+        return f"the GPU kernel needs a T4 or a later card, and this is a {target.kind}"
+    # Blocks are numbered in int32, and so are the values of a tile, from its first segment on.
     if max(x.tiling.blocks, 2 * x.tiling.segment) >= 2**31 - _THREADS * MAX_BLOCK:
         return f"Mosaic GPU cannot address a shard of shape {x.grad.shape}"
     return None
@@ -83,36 +65,57 @@ class Tile:
 
 
 def step(spec: StepSpec, x: Operands, target: Target) -> Results:
-    """Steps one leaf. Under ``vmap`` the examples take turns."""
-    return jax.custom_batching.sequential_vmap(functools.partial(_step, spec, target))(x)
-
-
-def _step(spec: StepSpec, target: Target, x: Operands) -> Results:
+    """Steps one leaf."""
+    from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     layout, written, types = x.tiling, spec.output.arrays(x), spec.result_types(x)
-    refs = jax.tree.map(lambda array: jax.new_ref(array.reshape(-1)), x)
+    flat = jax.tree.map(lambda array: array.reshape(-1), x)
+    changed = ["moments", "metas", *filter(None, (each.overwrites for each in written.values()))]
+    # XLA could copy a gradient that is still needed, if it went in as a ref.
+    refs = {name: jax.tree.map(jax.new_ref, getattr(flat, name)) for name in changed}
+    arrays, tree = jax.tree.flatten(flat._replace(**dict.fromkeys(changed)))
     outputs = {
-        name: getattr(refs, each.overwrites)
+        name: refs[each.overwrites]
         if each.overwrites
         else jax.new_ref(lax.empty((x.grad.size,), each.dtype))
         for name, each in written.items()
     }
-    results = Results(refs.moments, refs.metas, **outputs)
-    tile = Tile.of(layout)
-    plgpu.kernel(
-        lambda: _kernel(spec, layout, tile, refs, results, bool(target.interpret)),
-        grid=(ceil_div(layout.blocks, tile.rows),),
-        grid_names=("tile",),
+    results, tile = Results(refs["moments"], refs["metas"], **outputs), Tile.of(layout)
+
+    def body(*inputs: Any) -> None:
+        old = jax.tree.unflatten(tree, inputs)._replace(**refs)
+        _kernel(spec, layout, tile, old, results, bool(target.interpret))
+
+    pl.kernel(
+        body,
+        out_type=(),
+        mesh=plgpu.Mesh(grid=(ceil_div(layout.blocks, tile.rows),), grid_names=("tile",)),
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
             unsafe_no_auto_barriers=True,  # There is no shared memory.
             approx_math=True,
         ),
         interpret=plgpu.InterpretGPUParams() if target.interpret else None,  # type: ignore[attr-defined]
-        kernel_name=f"quantopt_{spec.rule.name}",
-    )()
+        name=f"quantopt_{spec.rule.name}",
+    )(*arrays)
     return jax.tree.map(lambda ref, like: jax.freeze(ref).reshape(like.shape), results, types)
+
+
+def offsets(
+    layout: Layout, tile: Tile, number: jax.Array, cell: jax.Array, first: jax.Array
+) -> list[jax.Array]:
+    """Returns where each value, byte of codes and word of metadata lies, or -1 for none.
+
+    The first two count from the start of segment ``first``.
+    """
+    at = locate(layout, number, cell, tile.width)
+    segment, masked = at.segment - first, np.int32(-1)
+    return [
+        jnp.where(at.valid, segment * layout.segment + at.column, masked),
+        jnp.where(at.valid, segment * layout.segment_bytes + at.byte, masked),
+        jnp.where(at.exists, number, masked),
+    ]
 
 
 def _kernel(
@@ -129,15 +132,6 @@ def _kernel(
     first = lax.div(first_block, np.int32(layout.blocks_per_segment))
     number = first_block + plgpu.broadcasted_iota(jnp.int32, (tile.rows,), 0, layout=held.rows)
     cell = plgpu.broadcasted_iota(jnp.int32, (tile.rows, tile.width), 1, layout=held.cells)
-
-    def offsets(number: jax.Array, cell: jax.Array, first: jax.Array) -> list[jax.Array]:
-        at = locate(layout, number, cell, tile.width)
-        segment, masked = at.segment - first, np.int32(-1)
-        return [
-            jnp.where(at.valid, segment * layout.segment + at.column, masked),
-            jnp.where(at.valid, segment * layout.segment_bytes + at.byte, masked),
-            jnp.where(at.exists, number, masked),
-        ]
 
     def maths(scalars: list[jax.Array], x: Operands, number: jax.Array, cell: jax.Array) -> Results:
         at = locate(layout, number, cell, tile.width)
@@ -162,7 +156,9 @@ def _kernel(
             return result
         return result._replace(moments=tuple((m & 15) << at.shift for m in result.moments))
 
-    at_value, at_byte, at_word = held.call(offsets, number, cell, first)
+    at_value, at_byte, at_word = held.call(
+        functools.partial(offsets, layout, tile), number, cell, first
+    )
     values = first, layout.segment, at_value, held.cells
     codes = first, layout.segment_bytes, at_byte, held.cells
     words = first, 0, at_word, held.rows
@@ -214,10 +210,8 @@ BACKEND = Backend(
     name="pallas",
     kernel="mosaic_gpu",
     platform="cuda",
-    summary="Mosaic GPU supports this card",
+    summary="Mosaic GPU has a kernel for this card",
     step=step,
-    device_problem=_device_problem,
-    shard_problem=_shard_problem,
-    unproved=_unproved,
+    problem=_problem,
     declines=float_state,
 )

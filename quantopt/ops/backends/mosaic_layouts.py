@@ -58,9 +58,8 @@ class TileLayout:
         results = self._replay(jaxpr, jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    def _replay(self, closed: core.ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
-        jaxpr = closed.jaxpr
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+    def _replay(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *args], strict=True))
 
         def read(atoms: Sequence[Any]) -> list[Any]:
             return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]

@@ -19,12 +19,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+# From JAX 0.12 on, inline code must say that it does not write to an input.
+_READ_ONLY = plgpu.RefType(**{"write": False} if hasattr(plgpu.RefType, "write") else {})
+
 
 def load(ref: Any, first: jax.Array, stride: int, offsets: jax.Array, layout: Any) -> jax.Array:
     """Returns the cells, with zero for masked ones."""
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(write=False), plgpu.Layout.WG_SPLAT, layout),
+        arg_types=(_READ_ONLY, plgpu.Layout.WG_SPLAT, layout),
         return_type=plgpu.ShapeDtypeStruct(offsets.shape, ref.dtype, layout),
     )
     def emit(context: Any, memory: Any, first: Any, offsets: Any) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,7 +18,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from quantopt.ops.backends import probe
 from quantopt.ops.backends.base import Backend, Target, float_state
 from quantopt.ops.backends.tpu_windows import LANES, Windows
 from quantopt.ops.codec.layout import ceil_div
@@ -37,17 +37,30 @@ def _declines(x: Operands) -> str | None:
     return float_state(x)
 
 
-def _shard_problem(x: Operands) -> str | None:
+def _problem(spec: StepSpec, x: Operands, target: Target) -> str | None:
+    if not target.kind:
+        return "no kind of TPU is named. Lower the step under a mesh that has an abstract device"
+    if x.metas and re.search(r"\bv[23]\b", target.kind):
+        return f"a {target.kind} has no casts to 8 bits"
     if x.metas and Windows.of(x.layout).blocks > _MAX_BLOCKS_IN_ROW:
         return f"the rows of shape {x.grad.shape} are too long for the TPU kernel"
     return None
 
 
+def _vector_memory(target: Target) -> int:
+    """Returns the bytes that the kernel may take. A core has from 16 MiB up, by its generation."""
+    from jax.experimental.pallas import tpu as pltpu
+
+    if target.interpret:
+        return _VECTOR_MEMORY
+    return min(_VECTOR_MEMORY, pltpu.get_tpu_info().vmem_capacity_bytes * 7 // 8)
+
+
 def step(spec: StepSpec, x: Operands, target: Target) -> Results:
-    """Steps one leaf. Under ``vmap`` the examples take turns."""
+    """Steps one leaf."""
     floats = jax.tree.leaves((x.grad, x.param, x.moments, spec.result_types(x).update))
     run = _step_float16 if any(array.dtype == jnp.float16 for array in floats) else _step
-    return jax.custom_batching.sequential_vmap(functools.partial(run, spec, target))(x)
+    return run(spec, target, x)
 
 
 def _step_float16(spec: StepSpec, target: Target, x: Operands) -> Results:
@@ -104,7 +117,7 @@ def _step(spec: StepSpec, target: Target, x: Operands) -> Results:
         input_output_aliases=spec.aliases(x),
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "parallel", "arbitrary"),
-            vmem_limit_bytes=_VECTOR_MEMORY,
+            vmem_limit_bytes=_vector_memory(target),
         ),
         interpret=bool(target.interpret),
         name=f"quantopt_{spec.rule.name}",
@@ -278,10 +291,8 @@ BACKEND = Backend(
     name="pallas",
     kernel="tpu",
     platform="tpu",
-    summary="Pallas lowers the TPU kernel",
+    summary="Pallas has a kernel for this TPU",
     step=step,
-    device_problem=functools.partial(probe.lowering_problem, "Pallas TPU", step),
-    shard_problem=_shard_problem,
+    problem=_problem,
     declines=_declines,
-    refusal=functools.partial(probe.compiler_refusal, step),
 )

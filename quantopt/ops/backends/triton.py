@@ -1,4 +1,4 @@
-"""The GPU back end of older JAX: ``block_step`` on a tile of blocks, lowered through Triton.
+"""The GPU back end of JAX 0.10: ``block_step`` on a tile of blocks, lowered through Triton.
 
 Arrays are seen as ``(segments, values)``. A program takes consecutive blocks, one in each row of
 its tile, wherever they lie, so narrow and ragged leaves fill a tile as well as wide ones do.
@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from quantopt.ops.backends import probe
 from quantopt.ops.backends.base import Backend, Target, float_state
 from quantopt.ops.codec.kinds import MomentKind
 from quantopt.ops.codec.layout import MAX_BLOCK, Layout, ceil_div
@@ -23,26 +22,22 @@ from quantopt.ops.codec.tiles import locate
 from quantopt.ops.operands import Operands, Results
 from quantopt.ops.step import Blocks, StepSpec, block_step
 
-MIN_CAPABILITY = (8, 0)
-
 _TILE_VALUES = 1024  # Four warps, eight values a thread.
 _WARPS = 4
 
 
-def _device_problem(target: Target) -> str | None:
-    if target.capability < MIN_CAPABILITY and not target.interpret:
-        return f"Triton needs compute capability 8.0 or more, which the {target.kind} does not have"
-    return probe.lowering_problem("Triton", step, target)
-
-
-def _shard_problem(x: Operands) -> str | None:
-    """Checks that every offset fits its dtype.
-
-    Pallas takes 64-bit offsets only for arrays of over 2**32 bytes, and Triton reads the 32-bit
-    ones as signed. Between the two, the codes' offsets would turn negative.
-    """
+def _problem(spec: StepSpec, x: Operands, target: Target) -> str | None:
+    if target.capability < (8, 0):
+        return (
+            f"JAX {jax.__version__} has no kernel for the {target.kind}, whose compute capability "
+            "is below 8.0. From JAX 0.11 on, which needs Python 3.12, a T4 has one"
+        )
+    # Pallas takes 64-bit offsets only for arrays of over 2**32 bytes, and Triton reads the 32-bit
+    # ones as signed. Between the two, they would turn negative.
     layout = x.tiling
-    wraps = any(2**31 < a.size <= 2**32 // a.dtype.itemsize for a in x.moments)
+    sizes = [(a.size, a.dtype.itemsize) for a in jax.tree.leaves(x)]
+    sizes += [(x.grad.size, each.dtype.itemsize) for each in spec.output.arrays(x).values()]
+    wraps = any(2**31 < size <= 2**32 // width for size, width in sizes)
     if wraps or max(layout.segment, layout.blocks) >= 2**31 - MAX_BLOCK:
         return (
             f"Triton cannot address a shard of shape {x.grad.shape}, unless it is sharded further"
@@ -143,9 +138,8 @@ BACKEND = Backend(
     name="pallas",
     kernel="triton",
     platform="cuda",
-    summary="Triton supports this card",
+    summary="Triton has a kernel for this card",
     step=step,
-    device_problem=_device_problem,
-    shard_problem=_shard_problem,
+    problem=_problem,
     declines=float_state,
 )

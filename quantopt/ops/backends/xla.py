@@ -173,4 +173,5 @@ BACKEND = Backend(
     platform=None,
     summary="it runs everywhere",
     step=step,
+    trusted=True,
 )
