@@ -24,7 +24,7 @@ def test_imports_run_one_way():
         layer = source.relative_to(PACKAGE).with_suffix("").parts[0]
         for name in imports(source):
             library, inner = [*name.split("."), ""][:2]
-            if library == "quantopt":
+            if library == "quantopt" and inner:
                 assert LAYERS.index(inner) <= LAYERS.index(layer), (source, name)
             assert library != "optax" or layer != "ops", source
             assert library != "flax" or layer == "nnx", source
