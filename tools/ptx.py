@@ -1,9 +1,9 @@
 """Runs a kernel's PTX on the CPU, with all the threads of its grid in lockstep.
 
-It knows the instructions that our kernels compile to, which never branch, and raises on any other.
-It also raises on an access that is out of bounds or misaligned, and when one thread block touches
-a byte that another writes. Approximate instructions come out exact. It is no card: it says nothing
-about speed, or about races between the threads of one block.
+It knows the instructions that our kernels compile to, which never branch, and raises on any other
+instruction or modifier. It also raises on an access that is out of bounds or misaligned, and when
+one thread block touches a byte that another writes. Approximate instructions come out exact. It is
+no card: it says nothing about speed, or about races between the threads of one block.
 """
 
 from __future__ import annotations
@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from ptx_forms import check_form
+from ptx_memory import AddressesOnly, GlobalMemory, KernelError
 
 WARP = 32
 _SHARED_BYTES = 1 << 16
-_GAP = 4096  # Illegal bytes before each buffer.
 _FLOATS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 _IGNORED = {"bar", "barrier", "fence", "griddepcontrol", "elect"}
 
@@ -50,10 +51,6 @@ _ORDERED: dict[str, Callable[..., np.ndarray]] = {
 }
 
 
-class KernelError(Exception):
-    """The kernel did what a card would not allow, or what leaves its result to luck."""
-
-
 class Instruction(NamedTuple):
     """``@guard name.modifiers operands``."""
 
@@ -83,7 +80,10 @@ def instructions(ptx: str) -> list[Instruction]:
     body = re.sub(r"//.*|^\s*\.loc.*|^\$\w+:", "", body, flags=re.M)
     statements = (each.lstrip("{} \t\n").rstrip() for each in body.split(";"))
     parsed = [Instruction.parse(each) for each in statements if each and each[0] != "."]
-    return parsed[: [each.name for each in parsed].index("ret")]
+    parsed = parsed[: [each.name for each in parsed].index("ret")]
+    for each in parsed:
+        check_form(".".join([each.name, *each.modifiers]))
+    return parsed
 
 
 def _dtype(kind: str) -> np.dtype:
@@ -100,55 +100,37 @@ def run(
     ptx: str, buffers: Sequence[np.ndarray], parameters: Sequence[int], blocks: int, threads: int
 ) -> list[np.ndarray]:
     """Returns the buffers after a launch. Parameter ``i`` points at ``buffers[parameters[i]]``."""
-    grid = _Grid(buffers, parameters, blocks, threads)
-    with np.errstate(all="ignore"):
-        for instruction in instructions(ptx):
-            grid.execute(instruction)
-    return grid.memory.contents()
+    memory = GlobalMemory(buffers)
+    _Grid(memory, parameters, range(blocks), threads).run(ptx)
+    return memory.contents()
 
 
-class _GlobalMemory:
-    def __init__(self, buffers: Sequence[np.ndarray]) -> None:
-        self._buffers = buffers
-        ends = np.cumsum([_GAP + -(-buffer.nbytes // 256) * 256 for buffer in buffers])
-        self.starts = [_GAP, *(_GAP + ends[:-1])]
-        self.bytes, self._legal = np.zeros(ends[-1], np.uint8), np.zeros(ends[-1], bool)
-        for start, buffer in zip(self.starts, buffers, strict=True):
-            self.bytes[start : start + buffer.nbytes] = np.frombuffer(buffer.tobytes(), np.uint8)
-            self._legal[start : start + buffer.nbytes] = True
-        self._lowest, self._highest = np.full(ends[-1], 2**31), np.full(ends[-1], -1)
-        self._written = np.zeros(ends[-1], bool)
+def ends_written(
+    ptx: str, sizes: Sequence[int], parameters: Sequence[int], block: int, threads: int
+) -> list[int]:
+    """Runs one thread block on buffers of zeros. Returns how far into each it has written."""
+    memory = AddressesOnly(sizes)
+    _Grid(memory, parameters, range(block, block + 1), threads).run(ptx)
+    return memory.ends.tolist()
 
-    def touch(self, addresses: np.ndarray, blocks: np.ndarray, writes: bool) -> None:
-        inside = (addresses >= 0) & (addresses < self.bytes.size)
-        if not inside.all() or not self._legal[addresses].all():
-            raise KernelError("an access is out of bounds")
-        np.minimum.at(self._lowest, addresses, blocks)
-        np.maximum.at(self._highest, addresses, blocks)
-        self._written[addresses] |= writes
 
-    def contents(self) -> list[np.ndarray]:
-        if (self._written & (self._lowest != self._highest)).any():
-            raise KernelError("one thread block touches a byte that another writes")
-        return [
-            self.bytes[start : start + like.nbytes].view(like.dtype).reshape(like.shape)
-            for start, like in zip(self.starts, self._buffers, strict=True)
-        ]
+def _flushed(x: np.ndarray) -> np.ndarray:
+    return np.where(abs(x) < np.finfo(x.dtype).tiny, np.copysign(0 * x, x), x)
 
 
 class _Grid:
     """Every register is an array of 64 bits for each thread."""
 
     def __init__(
-        self, buffers: Sequence[np.ndarray], parameters: Sequence[int], blocks: int, threads: int
+        self, memory: AddressesOnly, parameters: Sequence[int], blocks: range, threads: int
     ) -> None:
-        self.memory, self._parameters = _GlobalMemory(buffers), parameters
-        self._shared = np.zeros(blocks * _SHARED_BYTES, np.uint8)
-        self._all = np.arange(blocks * threads)
+        self.memory, self._parameters = memory, parameters
+        self._shared = np.zeros(len(blocks) * _SHARED_BYTES, np.uint8)
+        self._all = np.arange(len(blocks) * threads)
         self._block, self._lane = self._all // threads, self._all % WARP
         self._active = np.ones_like(self._all, bool)
-        known = {"%tid.x": self._all % threads, "%ctaid.x": self._block, "%ntid.x": threads}
-        known |= {"%ntid.y": 1, "%ntid.z": 1, "%laneid": self._lane}
+        known = {"%tid.x": self._all % threads, "%ctaid.x": blocks.start + self._block}
+        known |= {"%ntid.x": threads, "%ntid.y": 1, "%ntid.z": 1, "%laneid": self._lane}
         self._registers = {name: self._spread(value) for name, value in known.items()}
 
     def _spread(self, value: Any) -> np.ndarray:
@@ -162,28 +144,29 @@ class _Grid:
             bits = self._spread(np.uint64(number % 2**64))
         else:
             bits = self._registers.get(operand, self._spread(0))
-        if kind.endswith("16x2"):  # Each thread's register holds two values.
-            return bits.astype(np.uint32)[:, None].view(_dtype(kind[:-2]))
+        if kind.endswith("x2"):  # Each thread's register holds two values.
+            half = _dtype(kind[:-2])
+            return bits.astype(f"u{2 * half.itemsize}")[:, None].view(half)
         dtype = _dtype(kind)
         return bits != 0 if kind == "pred" else bits.astype(f"u{dtype.itemsize}").view(dtype)
 
     def _write(self, register: str, value: np.ndarray) -> None:
         if value.ndim == 2:
-            value = np.ascontiguousarray(value).view(np.uint32)[:, 0]
+            value = np.ascontiguousarray(value).view(f"u{2 * value.itemsize}")[:, 0]
         bits = value if value.dtype.kind in "biu" else value.view(f"u{value.itemsize}")
         old = self._registers.get(register, self._spread(0))
         self._registers[register] = np.where(self._active, bits.astype(np.uint64), old)
+
+    def run(self, ptx: str) -> None:
+        with np.errstate(all="ignore"):
+            for instruction in instructions(ptx):
+                self.execute(instruction)
 
     def execute(self, op: Instruction) -> None:
         if op.name in _IGNORED:
             return
         self._active = self._read(op.guard or "1", "pred")
-        if hasattr(self, f"_{op.name}"):
-            result = getattr(self, f"_{op.name}")(op)
-        elif op.name in _ELEMENTWISE:
-            result = self._elementwise(op)
-        else:
-            raise NotImplementedError(op)
+        result = getattr(self, f"_{op.name}", self._elementwise)(op)
         if op.name == "setp" and result.ndim == 2:
             for register, half in zip(op.operands[0].split("|"), result.T, strict=True):
                 self._write(register, half)
@@ -194,6 +177,11 @@ class _Grid:
         return [self._read(operand, kind or op.kind) for operand in op.operands[1:]]
 
     def _elementwise(self, op: Instruction) -> np.ndarray:
+        if op.modifiers[-2:-1] == ["f32"]:  # Only the first operand has 16 bits.
+            first = self._inputs(op)[0].astype(np.float32)
+            return _ELEMENTWISE[op.name](first, self._inputs(op, "f32")[1])
+        if "ftz" in op.modifiers:
+            return _flushed(_ELEMENTWISE[op.name](*map(_flushed, self._inputs(op))))
         if op.modifiers[0] not in ("wide", "hi"):
             return _ELEMENTWISE[op.name](*self._inputs(op))
         bits, wide = int(op.kind[1:]), f"{op.kind[0]}{2 * int(op.kind[1:])}"
@@ -263,8 +251,6 @@ class _Grid:
         return base & ~mask | field << start & mask
 
     def _prmt(self, op: Instruction) -> np.ndarray:
-        if op.modifiers != ["b32"]:
-            raise NotImplementedError(op)
         low, high, selector = self._inputs(op)
         nibbles = selector[:, None] >> np.arange(0, 16, 4, dtype=np.uint32)
         picked = np.take_along_axis(np.stack([low, high], 1).view(np.uint8), nibbles & 7, 1)
@@ -296,8 +282,7 @@ class _Grid:
         blocks = self._block[self._active, None]
         if any(each.startswith("shared") for each in op.modifiers):
             return self._shared, places + blocks * _SHARED_BYTES
-        self.memory.touch(places, blocks, writes=op.name == "st")
-        return self.memory.bytes, places
+        return self.memory.touch(places, blocks, writes=op.name == "st")
 
     def _load(self, op: Instruction, register: str, starts: np.ndarray, kind: str) -> None:
         values = np.zeros(self._all.shape, _dtype(kind))
