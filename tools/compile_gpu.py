@@ -30,13 +30,13 @@ from recipes import RECIPES, TRAINERS, nbytes
 from targets import CARDS, Card, aimed_at, compile_donated, peak_of, place, require_compiler
 
 import quantopt
-from quantopt.ops import paging, rules
-from quantopt.ops.backends import xla
+from quantopt.ops import backends, paging, rules
+from quantopt.ops.backends import samples, xla
 from quantopt.ops.backends.base import Backend
-from quantopt.ops.codec.layout import Layout
-from quantopt.ops.operands import Operands, SharedScalars
+from quantopt.ops.operands import Operands
 from quantopt.ops.outputs import Parameter, Update
 from quantopt.ops.step import StepSpec
+from quantopt.ops.stochastic import OPTIMIZER_STRIDE
 
 Check = tuple[str, str, Callable[[], str]]
 """A card, what is checked, and a function that raises or returns the figures."""
@@ -78,13 +78,16 @@ def emulated(sample: bool) -> Iterator[Check]:
         kernel_cases.assert_agree(found, jax.jit(functools.partial(xla.step, spec))(x))
         return "agrees"
 
-    pairs = [(name, k) for name, card in CARDS.items() for k in gpu_kernels.kernels_for(card)]
     steps = [step for r in rules.ALL for step in zip(*kernel_cases.steps_of(r), strict=True)]
     moves = list(zip(*kernel_cases.moves_of(rules.Adam()), strict=True))
     if sample:
-        pairs, steps = [pair for pair in pairs if pair[0] in ("H100", "T4")], steps[15::41]
+        steps = steps[15::62]
     steps += moves[1:3] if sample else moves
-    for (name, kernel), (spec, x) in zip(itertools.cycle(pairs), steps):
+    kernels = {name: k for name, card in CARDS.items() if (k := gpu_kernels.kernel_for(card))}
+    pairs = itertools.cycle(kernels.items())
+    cases = itertools.product(kernels.items(), steps) if sample else zip(pairs, steps, strict=False)
+    tiny = [(pair, kernel_cases.denormal_step()) for pair in kernels.items()]
+    for (name, kernel), (spec, x) in [*cases, *tiny]:
         stored = f"{x.layout.bits} bits" if x.metas else "floats"
         label = f"{kernel.kernel}: {spec.rule.name}, {stored}, {x.grad.dtype}{list(x.grad.shape)}"
         run = functools.partial(check, kernel, CARDS[name], spec, x)
@@ -95,31 +98,38 @@ def instructions(sample: bool) -> Iterator[Check]:
     """Machine instructions for each value, at 8 bits."""
 
     def check(spec: StepSpec, shape: tuple[int, ...], dtype: Any) -> str:
-        layout, kinds = Layout.choose(shape, 128, 8), spec.rule.moments.values()
-        x: Any = Operands._make(
-            [
-                Spec((len(SharedScalars._fields + spec.rule.Scalars._fields),), jnp.float32),
-                Spec((), jnp.uint32),
-                *[Spec(shape, dtype)] * 2,
-                tuple(Spec(shape, kind.dtype(8)) for kind in kinds),
-                (Spec(layout.meta_shape, jnp.uint32),) * len(kinds),
-                None,
-                None,
-            ]
-        )
-        kernel = gpu_kernels.kernels_for(H100)[0]
-        count, spills = gpu_kernels.Compiled.of(kernel, H100, spec, x).machine_code()
-        return require(not spills, f"{kernel.kernel}: {count:.0f}, with {spills} bytes spilled")
+        kernel, x = gpu_kernels.kernel_for(H100), samples.shapes_of(spec, shape, dtype)
+        assert kernel
+        compiled = gpu_kernels.Compiled.of(kernel, H100, spec, x)
+        count, spills = compiled.machine_code()
+        figures = f"{kernel.kernel}: {count:.0f}, {spills} bytes spilled, {compiled.copies} copies"
+        return require(not spills and not compiled.copies, figures)
 
     variants = {
         "Adam": (StepSpec(rules.Adam(), Parameter()), jnp.float32),
-        "Adam, bfloat16": (StepSpec(rules.Adam(), Parameter()), jnp.bfloat16),
+        "Adam, bfloat16": (StepSpec(rules.Adam(), Parameter(draws=OPTIMIZER_STRIDE)), jnp.bfloat16),
         "Adam, `update`": (StepSpec(rules.Adam(), Update(np.dtype("f4"), True)), jnp.float32),
         "Lion": (StepSpec(rules.Lion(), Parameter()), jnp.float32),
+        "SGD": (StepSpec(rules.Momentum(), Parameter()), jnp.float32),
     }
     cases = list(itertools.product(variants.items(), COUNTED))
     for (name, (spec, dtype)), shape in cases[:1] if sample else cases:
         yield "H100", f"{name}, {shape}", functools.partial(check, spec, shape, dtype)
+
+
+def huge_leaves(sample: bool) -> Iterator[Check]:
+    """The last thread block of a leaf of 2^31 to 2^32 values, run alone in the emulator."""
+
+    def check(spec: StepSpec, x: Operands) -> str:
+        choice = backends.choose("auto", gpu_kernels.target_of(H100), spec, x, prove=False)
+        if choice.backend is xla.BACKEND:
+            return f"refused: {choice.reason}"
+        left = gpu_kernels.Compiled.of(choice.backend, H100, spec, x).bytes_left_by_last_block()
+        return require(not any(left), f"stays in bounds, and stops {left} bytes from the ends")
+
+    steps = kernel_cases.huge_steps()
+    for label, (spec, x) in list(steps.items())[-2 if sample else 0 :]:
+        yield "H100", label, functools.partial(check, spec, x)
 
 
 def through_xla(sample: bool) -> Iterator[Check]:
@@ -127,7 +137,7 @@ def through_xla(sample: bool) -> Iterator[Check]:
 
     def check(shape: tuple[int, ...]) -> str:
         param = Spec(shape, jnp.float32)
-        compiled = compile_step(T4, quantopt.adamw8bit(1e-3), param)
+        compiled = compile_step(T4, quantopt.adamw8bit(1e-3, backend="xla"), param)
         traffic = hlo_traffic.count(compiled.as_text())
         temporaries = compiled.memory_analysis().temp_size_in_bytes / 1e6
         figures = f"{traffic.launches} launches, {traffic.nbytes / param.size:.1f} bytes a value"
@@ -167,18 +177,16 @@ def in_place(sample: bool) -> Iterator[Check]:
 def large_model(sample: bool) -> Iterator[Check]:
     """The time to compile a step over the 8B model's leaves, with its layers unrolled."""
 
-    def compile_time(card: Card) -> str:
+    def compile_time(card: Card, backend: Any) -> str:
         seconds = []
-        for tx in optax.adamw(1e-3), quantopt.adamw8bit(1e-3):
+        for tx in optax.adamw(1e-3), quantopt.adamw8bit(1e-3, backend=backend):
             start = time.perf_counter()
             compile_step(card, tx, llama.LLAMA_8B.unrolled_shapes())
             seconds.append(time.perf_counter() - start)
         return f"{seconds[1]:.0f} s, {seconds[1] / seconds[0]:.1f} times Optax's"
 
-    if sample:
-        return
-    for name in ("H100", "T4"):
-        yield name, "Compiling 291 leaves", functools.partial(compile_time, CARDS[name])
+    for name, backend in () if sample else (("H100", "auto"), ("T4", "xla")):
+        yield name, f"291 leaves, {backend}", functools.partial(compile_time, CARDS[name], backend)
 
 
 def finetune(sample: bool) -> Iterator[Check]:
@@ -208,7 +216,7 @@ def finetune(sample: bool) -> Iterator[Check]:
         yield "H100", "bfloat16, 8 bits, `step_in_backward`", check
 
 
-_SECTIONS = emulated, instructions, through_xla, in_place, large_model, finetune
+_SECTIONS = emulated, instructions, huge_leaves, through_xla, in_place, large_model, finetune
 SECTIONS = {section.__name__: section for section in _SECTIONS}
 
 
@@ -223,7 +231,7 @@ def main() -> None:
         sys.exit(max([subprocess.run([*command, card]).returncode for card in args.cards]))
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)
-    warnings.filterwarnings("ignore", "quantopt steps through XLA|The Pallas Triton backend")
+    warnings.filterwarnings("ignore", "quantopt steps through XLA")
     require_compiler()
 
     print(f"JAX {jax.__version__}")

@@ -10,7 +10,7 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _DUMP = tempfile.TemporaryDirectory()
 os.environ |= {"MOSAIC_GPU_DUMP_TO": _DUMP.name, "MOSAIC_GPU_DUMP_PTX": "1"}
@@ -35,10 +35,10 @@ def target_of(card: Card) -> Target:
     return Target("cuda", card.kind, card.capability)
 
 
-def kernels_for(card: Card) -> list[Backend]:
-    """Returns the kernels that this JAX lowers for a card, best first."""
-    cuda = (kernel for kernel in backends.KERNELS if kernel.platform == "cuda")
-    return [kernel for kernel in cuda if not kernel.device_problem(target_of(card))]
+def kernel_for(card: Card) -> Backend | None:
+    """Returns the kernel that this JAX has for a card."""
+    kernel = backends.choose("auto", target_of(card), *backends.usual_step(), prove=False).backend
+    return kernel if kernel.name == "pallas" else None
 
 
 class Compiled(NamedTuple):
@@ -65,12 +65,12 @@ class Compiled(NamedTuple):
                     fresh.append(getattr(new, name))
             return x._replace(moments=new.moments, metas=new.metas), fresh
 
-        step = jax.jit(in_place, donate_argnums=0)
+        step = jax.jit(in_place, donate_argnums=0, keep_unused=True)
         with aimed_at(card):
             options = {"xla_dump_to": _DUMP.name, "xla_dump_emitter_re": "ptx"}
             hlo = step.lower(place(card, x)).compile(options).as_text() or ""
         texts = (path.read_text() for path in Path(_DUMP.name).glob("*.ptx"))
-        (text,) = {text for text in texts if ".entry quantopt_" in text}
+        (text,) = {text for text in texts if re.search(r"\.entry \w*(quantopt_|mosaic_gpu)", text)}
         return cls(spec, x, hlo, text)
 
     @property
@@ -80,29 +80,49 @@ class Compiled(NamedTuple):
             return int(stated[1])
         return ceil_div(self.x.tiling.blocks, mosaic_gpu.Tile.of(self.x.tiling).rows)
 
+    def _buffers(self) -> tuple[list[Any], list[int], list[int]]:
+        """Returns the buffers, and which of them each of the kernel's parameters and results is."""
+        buffers = jax.tree.leaves(self.x)
+        operands = len(buffers)
+        places = {result: operand for operand, result in self.spec.aliases(self.x).items()}
+        for i, result in enumerate(jax.tree.leaves(self.spec.result_types(self.x))):
+            if i not in places:
+                places[i] = len(buffers)
+                buffers.append(result)
+        results = [places[i] for i in sorted(places)]
+        if "mosaic_gpu" not in self.hlo:  # Triton takes operands, results, and two that it ignores.
+            return buffers, [*range(operands), *results, 0, 0], results
+        # Mosaic GPU takes each buffer that it uses, in the order of first use.
+        parameters = list(range(len(buffers)))
+        if self.x.seed is not None:  # It is read with the other scalars.
+            parameters.insert(2, parameters.pop(operands - 1))
+        if self.ptx.count(".param .u64") < len(buffers):
+            parameters.remove(Operands._fields.index("step_count"))
+        return buffers, parameters, results
+
+    @property
+    def copies(self) -> int:
+        """The arrays that XLA copies round the kernel."""
+        return len(re.findall(r" copy(-start)?\(", self.hlo))
+
     def run(self) -> Results:
         """Runs the PTX on the CPU."""
-        arrays = [np.asarray(array) for array in jax.tree.leaves(self.x)]
+        buffers, parameters, results = self._buffers()
+        arrays = [
+            np.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else np.asarray(x)
+            for x in buffers
+        ]
         arrays[0] = np.pad(arrays[0], (0, -len(arrays[0]) % 4))  # They are read four at a time.
-        types = self.spec.result_types(self.x)
-        places = {result: operand for operand, result in self.spec.aliases(self.x).items()}
-        for i, result in enumerate(jax.tree.leaves(types)):
-            if i not in places:
-                places[i] = len(arrays)
-                arrays.append(np.zeros(result.shape, result.dtype))
-        results = [places[i] for i in sorted(places)]
-        if (
-            "mosaic_gpu" in self.hlo
-        ):  # It takes each buffer that it uses, in the order of first use.
-            parameters = list(range(len(arrays)))
-            if self.x.seed is not None:  # It is read with the other scalars.
-                parameters.insert(2, parameters.pop(len(jax.tree.leaves(self.x)) - 1))
-            if self.ptx.count(".param .u64") < len(arrays):
-                parameters.remove(Operands._fields.index("step_count"))
-        else:  # Triton takes the operands, the results, and two that it ignores.
-            parameters = [*range(len(jax.tree.leaves(self.x))), *results, 0, 0]
         arrays = ptx.run(self.ptx, arrays, parameters, self.blocks, _THREADS)
         return self.spec.results(self.x, [arrays[i] for i in results])
+
+    def bytes_left_by_last_block(self) -> list[int]:
+        """Runs the last thread block alone. Returns how far short of each result's end it stops."""
+        buffers, parameters, results = self._buffers()
+        sizes = [x.size * x.dtype.itemsize for x in buffers]
+        sizes[0] += -sizes[0] % 16
+        ends = ptx.ends_written(self.ptx, sizes, parameters, self.blocks - 1, _THREADS)
+        return [sizes[i] - ends[i] for i in results]
 
     def machine_code(self) -> tuple[float, int]:
         """Returns the instructions for each value, and the bytes that each thread spills."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from quantopt.ops import rules
-from quantopt.ops.backends import xla
+from quantopt.ops.backends import samples, xla
 from quantopt.ops.codec import packing
 from quantopt.ops.codec.layout import Layout
 from quantopt.ops.operands import Operands, SharedScalars
@@ -91,6 +91,7 @@ def steps_of(rule):
             output=output,
             coupled_decay=in_place or dtype == jnp.float16 or output.reads_param,
             skippable=dtype == jnp.bfloat16,
+            narrow=dtype == jnp.float16,
         )
         if not coded and x.moments:
             x = x._replace(moments=(x.moments[0].astype(dtype), *x.moments[1:]))
@@ -111,6 +112,31 @@ def moves_of(rule):
             specs.append(dataclasses.replace(spec, output=Move(spec.output, dtype, True)))
             inputs.append(x)
     return specs, inputs
+
+
+def denormal_step():
+    """Returns Adagrad with no eps and no initial sum, on gradients whose squares are denormal."""
+    spec = StepSpec(rules.Rms(adagrad=True), Parameter())
+    x = operands(spec.rule, (13, 96), 128)
+    scalars = np.float32([*SharedScalars(rate=0.1), 1, 1, 1, 0, 0, 0])
+    grad = np.where(np.arange(96) % 2, np.float32(1e-20), normal((13, 96)))
+    return spec, x._replace(scalars=scalars, grad=grad, moments=(0 * x.moments[0],))
+
+
+def huge_steps():
+    """Returns, by name, each output's step over a leaf of between 2**31 and 2**32 values."""
+    half, rounded = np.dtype(jnp.bfloat16), Parameter(draws=OPTIMIZER_STRIDE)
+    outputs = [Nothing(), Direction(), Update(half, True), rounded, Move(rounded, half)]
+    shapes = {8: (40001, 100003), 4: (42, 3584, 14336)}
+    steps = {}
+    for output, bits in itertools.product([*outputs, Move(Master(), half), Master()], shapes):
+        spec = StepSpec(rules.Adam(), output)
+        x = samples.shapes_of(spec, shapes[bits], half, bits, 16 * bits)
+        steps[f"{output.name} of {', '.join(output.arrays(x)) or 'no array'}, {bits} bits"] = (
+            spec,
+            x,
+        )
+    return steps
 
 
 def sample_of(rule):
