@@ -89,7 +89,7 @@ def encode(
     """Returns int32 codes and grids for float32 blocks that lie along ``axis``.
 
     NaN is stored as zero, and an infinity as its block's largest finite magnitude. Neither
-    reaches the grid, so a bad value costs its neighbours nothing.
+    stretches the grid, so a bad value costs its neighbours nothing.
 
     Args:
         x: The values.
@@ -103,10 +103,10 @@ def encode(
     size = jnp.abs(x)
     magnitude = jnp.where(size < HUGE, to_bits(size), np.int32(0))
     largest = _of_all_shards(lax.pmax, magnitude.max(axis, keepdims=True), axis)
-    grid, slow = _choose_grid(magnitude, largest, kind, bits, previous, axis, narrow)
+    stored = jnp.where(size >= HUGE, largest, magnitude)
+    grid, slow = _choose_grid(magnitude, stored, largest, kind, bits, previous, axis, narrow)
     offset = 0.0 if dither is None else dither(slow)
-    magnitude = jnp.where(size >= HUGE, largest, magnitude)
-    return to_codes(magnitude, x, grid, kind, bits, offset), grid
+    return to_codes(stored, x, grid, kind, bits, offset), grid
 
 
 def _of_all_shards(collective: Any, x: jax.Array, axis: int | tuple[int, ...]) -> jax.Array:
@@ -215,6 +215,7 @@ def _knee_for_decades(
 
 def _choose_grid(
     magnitude: jax.Array,
+    stored: jax.Array,
     largest: jax.Array,
     kind: MomentKind,
     bits: int,
@@ -222,7 +223,10 @@ def _choose_grid(
     axis: int | tuple[int, ...],
     narrow: bool,
 ) -> tuple[Grid, jax.Array | None]:
-    """Returns the grids, and for a signed kind which blocks have hardly moved."""
+    """Returns the grids, and for a signed kind which blocks have hardly moved.
+
+    An infinity is zero in ``magnitude``, and its block's ``largest`` in ``stored``.
+    """
 
     def total(x: jax.Array) -> jax.Array:
         # Integers are cheaper, but a whole leaf's sum would overflow them.
@@ -242,8 +246,8 @@ def _choose_grid(
     high = largest >> _MANTISSA
     knee = _choose_knee(kind, bits, low, mean, high)
     if bits == 8 and (kind is MomentKind.VALUE or (narrow and kind is MomentKind.SIGN)):
-        off = (magnitude >> _MANTISSA) - mean
-        variance = average(off * off * jnp.minimum(magnitude, 1))
+        off = (stored >> _MANTISSA) - mean
+        variance = average(off * off * jnp.minimum(stored, 1))
         knee = _knee_for_decades(knee, _Exponents(low, mean, high, variance), previous, narrow)
     knee = jnp.clip(jnp.minimum(knee, high + 2), 1, _MAX_KNEE)
 
