@@ -68,9 +68,6 @@ def recipes() -> dict[str, Recipe]:
         ),
         "accumulate8bit": Recipe("`accumulate`, at 8 bits", accumulating(codec="8bit")),
         "ema": Recipe("`ema_weights`", quantopt.ema_weights(clipped, 0.999)),
-        "ema_paged": Recipe(
-            "`ema_weights`, paged", quantopt.ema_weights(clipped, 0.999, paged=True)
-        ),
     }
 
 

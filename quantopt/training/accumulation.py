@@ -72,6 +72,8 @@ class _Blend(NamedTuple):
             stride, seed = stochastic.UPDATE_STRIDE, leaf_seed(path)
             new = stochastic.round_to(new, old.dtype, self.number, None, stride, seed)
         new = jnp.where(self.skipped, old, new.astype(old.dtype))
+        if old.dtype in stochastic.HALF_TYPES:  # Or XLA keeps a float32 copy for the sum's readers.
+            new = jax.lax.optimization_barrier(new)
         # As in Optax, tx sees the gradients' dtype. A kernel still reads the accumulator itself.
         return gradients.scale(new, jnp.float32(1), loss_scale.roomy_dtype(grad)), new
 
