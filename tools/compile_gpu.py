@@ -11,6 +11,7 @@ import gpu_kernels  # isort: skip
 import argparse
 import functools
 import itertools
+import re
 import subprocess
 import sys
 import time
@@ -27,7 +28,16 @@ import llama
 import numpy as np
 import optax
 from recipes import RECIPES, TRAINERS, nbytes
-from targets import CARDS, Card, aimed_at, compile_donated, peak_of, place, require_compiler
+from targets import (
+    CARDS,
+    Card,
+    aimed_at,
+    compile_donated,
+    mesh_of,
+    peak_of,
+    place,
+    require_compiler,
+)
 
 import quantopt
 from quantopt.ops import backends, paging, rules
@@ -132,6 +142,34 @@ def huge_leaves(sample: bool) -> Iterator[Check]:
         yield "H100", label, functools.partial(check, spec, x)
 
 
+def sharded(sample: bool) -> Iterator[Check]:
+    """A step on four cards, whose kernel must take each shard where it lies."""
+
+    def check(way: str) -> str:
+        mesh, tx = mesh_of(H100, 4), quantopt.adamw8bit(1e-3)
+        param = Spec((4096, 1024), jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P("x")))
+        shapes = jax.eval_shape(tx.init, Spec(param.shape, param.dtype))
+        specs = jax.tree.map(lambda x: jax.P("x") if x.ndim == 2 else jax.P(), shapes)
+        state = jax.tree.map(
+            lambda x, s: x.update(sharding=jax.NamedSharding(mesh, s)), shapes, specs
+        )
+        step: Any = functools.partial(quantopt.apply_gradients, tx)
+        if way == "shard_map":
+            both = jax.P("x"), specs
+            step = jax.shard_map(step, in_specs=(*both, jax.P("x")), out_specs=both)
+        with aimed_at(H100, 4):
+            text = (
+                jax.jit(step, donate_argnums=(1, 2)).lower(param, state, param).compile().as_text()
+            )
+        kernels = re.findall("custom_call_target=.(mosaic_gpu|__gpu.xla.gpu.triton|triton)", text)
+        collectives = re.findall(r" (all-[\w-]+)\(", text)
+        figures = f"kernels: {kernels}, collectives: {collectives}"
+        return require(len(kernels) == 1 and not collectives, figures)
+
+    for way in "automatic axes", "shard_map":  # JAX cannot compile explicit axes for absent cards.
+        yield "H100", way, functools.partial(check, way)
+
+
 def through_xla(sample: bool) -> Iterator[Check]:
     """The XLA back end's launches, traffic and temporaries, for adamw8bit in place."""
 
@@ -216,7 +254,16 @@ def finetune(sample: bool) -> Iterator[Check]:
         yield "H100", "bfloat16, 8 bits, `step_in_backward`", check
 
 
-_SECTIONS = emulated, instructions, huge_leaves, through_xla, in_place, large_model, finetune
+_SECTIONS = (
+    emulated,
+    instructions,
+    huge_leaves,
+    sharded,
+    through_xla,
+    in_place,
+    large_model,
+    finetune,
+)
 SECTIONS = {section.__name__: section for section in _SECTIONS}
 
 

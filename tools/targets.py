@@ -72,10 +72,10 @@ CARDS = {
 
 
 @contextlib.contextmanager
-def aimed_at(card: Card) -> Iterator[None]:
-    """Makes JAX trace and lower for ``card``."""
+def aimed_at(card: Card, count: int = 1) -> Iterator[None]:
+    """Makes JAX trace and lower for ``count`` such cards."""
     device = AbstractDevice(device_kind=card.kind, num_cores=None, platform="cuda")
-    mesh = AbstractMesh((1,), ("x",), (AxisType.Auto,), abstract_device=device)
+    mesh = AbstractMesh((count,), ("x",), (AxisType.Auto,), abstract_device=device)
     with use_abstract_mesh(mesh), contextlib.ExitStack() as patches:
         patches.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "quantopt cannot try its")
@@ -87,15 +87,17 @@ def aimed_at(card: Card) -> Iterator[None]:
 
 
 @functools.cache
-def _mesh(card: Card) -> Mesh:
-    found = topologies.get_topology_desc("t", "cuda", target_config=card.config, topology="1x1x1")
+def mesh_of(card: Card, count: int = 1) -> Mesh:
+    """Returns a mesh of cards that are only described."""
+    shape = f"1x1x{count}"
+    found = topologies.get_topology_desc("t", "cuda", target_config=card.config, topology=shape)
     return Mesh(np.array(found.devices), ("x",), axis_types=(AxisType.Auto,))
 
 
 def place(card: Card, tree: Any, memory: str = "device") -> Any:
     """Returns the shapes of ``tree``, in one of the card's memories. This needs the CUDA plugin."""
     # A card that is only described has no memories, and a sharding on it forgets its kind.
-    mesh = _mesh(card) if memory == "device" else _mesh(card).abstract_mesh
+    mesh = mesh_of(card) if memory == "device" else mesh_of(card).abstract_mesh
     sharding = NamedSharding(mesh, PartitionSpec(), memory_kind=memory)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 

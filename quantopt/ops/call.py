@@ -202,6 +202,13 @@ def _lower(platform: str | None, ctx: Any, *values: Any, call: _KernelCall) -> A
             sharding.as_named(_guess_sharding(mesh, x), run, call.spec, x, call.batch)
         )
 
+    # Mosaic GPU refuses arrays that vary over a shard_map's devices, which no longer matters here.
+    if any(aval.manual_axis_type.varying for aval in ctx.avals_in):
+        ins, outs = (
+            [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
+            for avals in (ctx.avals_in, ctx.avals_out)
+        )
+        ctx = ctx.replace(avals_in=ins, avals_out=outs)
     return mlir.lower_fun(step, multiple_results=True)(ctx, *values)
 
 
