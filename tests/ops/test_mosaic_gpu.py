@@ -15,7 +15,7 @@ from quantopt.ops import call
 from quantopt.ops.backends import mosaic_gpu
 from quantopt.ops.backends.base import GPU_KERNEL, Target
 
-pytestmark = pytest.mark.skipif(GPU_KERNEL != "mosaic_gpu", reason="this JAX takes Triton")
+needs_mosaic = pytest.mark.skipif(GPU_KERNEL != "mosaic_gpu", reason="this JAX takes Triton")
 
 
 def lowered(tx, card, shape=(64, 256), wrap=lambda f: f):
@@ -31,6 +31,7 @@ def test_interpreted_kernel_agrees_with_xla(rule):
     assert_agrees_with_xla(kernel, *sample_of(rule), QUICK)
 
 
+@needs_mosaic
 @pytest.mark.parametrize("shape", [(64, 256), (32, 4096, 20000), (80, 8192, 8192)])
 @pytest.mark.parametrize("card", ["H100", "T4"])
 def test_auto_takes_it_at_any_size(shape, card):
@@ -39,10 +40,12 @@ def test_auto_takes_it_at_any_size(shape, card):
         assert "mosaic_gpu" in lowered(quantopt.lion8bit(1e-3), card, shape)
 
 
+@needs_mosaic
 def test_it_lowers_under_vmap():
     assert "mosaic_gpu" in lowered(quantopt.lion8bit(1e-3), "H100", (2, 64, 256), jax.vmap)
 
 
+@needs_mosaic
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_it_lowers_on_each_shard(check_vma):
     card = AbstractDevice(device_kind=CARDS["H100"].kind, num_cores=None, platform="cuda")
@@ -63,6 +66,7 @@ def test_it_lowers_on_each_shard(check_vma):
     assert len(said) == 1
 
 
+@needs_mosaic
 def test_an_older_card_takes_xla():
     card = AbstractDevice(device_kind="Tesla V100-SXM2-16GB", num_cores=None, platform="cuda")
     assert "needs a T4 or a later card" in quantopt.backend_info(card).reason

@@ -96,9 +96,9 @@ def test_only_flax_boxes_are_hidden_from_paths():
 
 
 @each_path
-@pytest.mark.parametrize("backend", ["cpu", "xla", "triton", "tpu"])
+@pytest.mark.parametrize("backend", ["cpu", "xla", "1", "mosaic_gpu", "tpu"])
 def test_a_stored_mask_stays_minus_infinity(backend, path, monkeypatch):
-    monkeypatch.setenv("QUANTOPT_PALLAS_INTERPRET", backend)
+    monkeypatch.setenv("QUANTOPT_PALLAS_INTERPRET", "" if backend in ("cpu", "xla") else backend)
     tx = quantopt.sgd8bit(0.1, 0.9, backend=backend if backend in ("cpu", "xla") else "pallas")
     mask = np.where(normal((64, 64)) > 0, np.float32(0), -np.inf)
     new = jax.jit(lambda p: step(tx, path, jnp.zeros_like(p), tx.init(p), p)[0])(mask)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from quantopt.ops.backends import mosaic_interpreter
 from quantopt.ops.backends.base import Backend, Target, float_state
 from quantopt.ops.codec.layout import MAX_BLOCK, Layout, ceil_div
 from quantopt.ops.codec.packing import from_nibbles
@@ -66,15 +68,11 @@ class Tile:
 
 def step(spec: StepSpec, x: Operands, target: Target) -> Results:
     """Steps one leaf."""
-    from jax.experimental import pallas as pl
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
     layout, written, types = x.tiling, spec.output.arrays(x), spec.result_types(x)
     flat = jax.tree.map(lambda array: array.reshape(-1), x)
     changed = ["moments", "metas", *filter(None, (each.overwrites for each in written.values()))]
     # XLA could copy a gradient that is still needed, if it went in as a ref.
     refs = {name: jax.tree.map(jax.new_ref, getattr(flat, name)) for name in changed}
-    arrays, tree = jax.tree.flatten(flat._replace(**dict.fromkeys(changed)))
     outputs = {
         name: refs[each.overwrites]
         if each.overwrites
@@ -83,23 +81,44 @@ def step(spec: StepSpec, x: Operands, target: Target) -> Results:
     }
     results, tile = Results(refs["moments"], refs["metas"], **outputs), Tile.of(layout)
 
-    def body(*inputs: Any) -> None:
-        old = jax.tree.unflatten(tree, inputs)._replace(**refs)
-        _kernel(spec, layout, tile, old, results, bool(target.interpret))
+    def body(inputs: Operands, number: jax.Array, held: Any, memory: Any) -> None:
+        _kernel(spec, layout, tile, inputs._replace(**refs), results, number, held, memory)
+
+    inputs, tiles = flat._replace(**dict.fromkeys(changed)), ceil_div(layout.blocks, tile.rows)
+    if target.interpret:
+        held = mosaic_interpreter.TileLayout()
+        lax.fori_loop(
+            0, tiles, lambda i, _: body(inputs, jnp.int32(i), held, mosaic_interpreter), None
+        )
+    else:
+        _launch(body, inputs, tile, tiles, f"quantopt_{spec.rule.name}")
+    return jax.tree.map(lambda ref, like: jax.freeze(ref).reshape(like.shape), results, types)
+
+
+def _launch(body: Callable[..., None], inputs: Operands, tile: Tile, tiles: int, name: str) -> None:
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from quantopt.ops.backends import mosaic_memory
+    from quantopt.ops.backends.mosaic_layouts import TileLayout
+
+    arrays, tree = jax.tree.flatten(inputs)
+
+    def kernel(*refs: Any) -> None:
+        held = TileLayout(tile.lanes, tile.vector)
+        body(jax.tree.unflatten(tree, refs), lax.axis_index("tile"), held, mosaic_memory)
 
     pl.kernel(
-        body,
+        kernel,
         out_type=(),
-        mesh=plgpu.Mesh(grid=(ceil_div(layout.blocks, tile.rows),), grid_names=("tile",)),
+        mesh=plgpu.Mesh(grid=(tiles,), grid_names=("tile",)),
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
             unsafe_no_auto_barriers=True,  # There is no shared memory.
             approx_math=True,
         ),
-        interpret=plgpu.InterpretGPUParams() if target.interpret else None,  # type: ignore[attr-defined]
-        name=f"quantopt_{spec.rule.name}",
+        name=name,
     )(*arrays)
-    return jax.tree.map(lambda ref, like: jax.freeze(ref).reshape(like.shape), results, types)
 
 
 def offsets(
@@ -119,19 +138,19 @@ def offsets(
 
 
 def _kernel(
-    spec: StepSpec, layout: Layout, tile: Tile, old: Operands, new: Results, interpret: bool
+    spec: StepSpec,
+    layout: Layout,
+    tile: Tile,
+    old: Operands,
+    new: Results,
+    tile_number: jax.Array,
+    held: Any,
+    memory: Any,
 ) -> None:
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
-    from quantopt.ops.backends import mosaic_memory
-    from quantopt.ops.backends.mosaic_layouts import TileLayout
-
-    held = TileLayout(tile.lanes, tile.vector, interpret)
-    memory: Any = _Interpreted if interpret else mosaic_memory
-    first_block = lax.axis_index("tile") * np.int32(tile.rows)
+    """Steps one tile. ``held`` is a ``TileLayout``, and ``memory`` loads and stores."""
+    first_block = tile_number * np.int32(tile.rows)
     first = lax.div(first_block, np.int32(layout.blocks_per_segment))
-    number = first_block + plgpu.broadcasted_iota(jnp.int32, (tile.rows,), 0, layout=held.rows)
-    cell = plgpu.broadcasted_iota(jnp.int32, (tile.rows, tile.width), 1, layout=held.cells)
+    number, cell = first_block + held.iota((tile.rows,)), held.iota((tile.rows, tile.width))
 
     def maths(scalars: list[jax.Array], x: Operands, number: jax.Array, cell: jax.Array) -> Results:
         at = locate(layout, number, cell, tile.width)
@@ -181,29 +200,6 @@ def _kernel(
         memory.store(ref, *codes, moment.astype(ref.dtype), fold=layout.bits == 4)
     for ref, meta in zip(new.metas, result.metas, strict=True):
         memory.store(ref, *words, meta)
-
-
-class _Interpreted:
-    """Stands in for ``mosaic_memory`` in Pallas' interpreter, which cannot run inline PTX."""
-
-    @staticmethod
-    def load(ref: Any, first: jax.Array, stride: int, offsets: jax.Array, layout: Any) -> jax.Array:
-        return jnp.where(offsets < 0, 0, ref[...][first * stride + offsets])
-
-    @staticmethod
-    def store(
-        ref: Any,
-        first: jax.Array,
-        stride: int,
-        offsets: jax.Array,
-        layout: Any,
-        values: jax.Array,
-        fold: bool = False,
-    ) -> None:
-        if fold:
-            offsets, values = jnp.split(offsets, 2, 1)[0], jnp.bitwise_or(*jnp.split(values, 2, 1))
-        places = jnp.where(offsets < 0, ref.size, first * stride + offsets)
-        ref[...] = ref[...].at[places].set(values, mode="drop")
 
 
 BACKEND = Backend(

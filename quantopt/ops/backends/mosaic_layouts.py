@@ -26,12 +26,10 @@ class TileLayout:
     Attributes:
         lanes: The threads that share a row.
         vector: The adjacent cells in a register.
-        interpret: Pallas' interpreter runs the kernel, and it cannot run inline PTX.
     """
 
     lanes: int
     vector: int
-    interpret: bool
 
     @property
     def cells(self) -> Any:
@@ -47,6 +45,11 @@ class TileLayout:
     def rows(self) -> Any:
         """The layout of a value for each row."""
         return self.cells.reduce(1)
+
+    def iota(self, shape: tuple[int, ...]) -> jax.Array:
+        """Numbers the last axis of a value for each row, or for each cell."""
+        layout = self.cells if len(shape) == 2 else self.rows
+        return plgpu.broadcasted_iota(jnp.int32, shape, len(shape) - 1, layout=layout)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls ``function``, which sees each ``(rows,)`` argument as a column."""
@@ -82,7 +85,7 @@ class TileLayout:
             a, b = operands
             return lax.select(a < b if name == "min" else a > b, a, b)
         per_cell = jnp.ndim(operands[0]) == 2 and operands[0].dtype == jnp.float32
-        if name in mosaic_maths.OPERATIONS and per_cell and not self.interpret:
+        if name in mosaic_maths.OPERATIONS and per_cell:
             return mosaic_maths.apply(name, self.cells, *operands)
         return eqn.primitive.bind(*operands, **eqn.params)
 
