@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from quantopt.ops.codec import knees
 from quantopt.ops.codec.kinds import MomentKind
 
 HUGE = np.float32(2.0**126)
@@ -161,58 +162,6 @@ def _height(magnitude: jax.Array, knee: jax.Array) -> jax.Array:
     return (to_bits(from_bits(magnitude) + from_bits(base)) - base).astype(jnp.float32)
 
 
-def _choose_knee(
-    kind: MomentKind, bits: int, low: jax.Array, mean: jax.Array, high: jax.Array
-) -> jax.Array:
-    """Picks a knee from the least, mean and greatest exponent of a block's nonzero values."""
-    # Even steps suit values of like size, and take a third of the instructions on a CPU.
-    linear = high + 2
-    if kind is MomentKind.VALUE:
-        wide = jnp.minimum((mean + high + 1) >> 1, mean + 3)
-        return jnp.where(high - mean <= (3 if bits == 8 else 4), linear, wide)
-    if kind is MomentKind.SIGN:
-        if bits == 8:
-            return jnp.where(high - mean <= 5, mean - 2, mean - 4)
-        # Steps of more than an octave would round a momentum up on average.
-        return jnp.where(high - mean <= 4, linear, high - 4)
-    if kind is MomentKind.RATIO:  # With the usual betas it stays below 8.
-        return jnp.where(high <= 129, linear, np.int32(126 if bits == 8 else 128))
-    # With few codes, a block's quietest values are given up. That only shortens their steps.
-    if bits == 8:
-        return jnp.maximum(low, mean - 16) + 1
-    # Past a spike the first code lies octaves above the knee. It must not lift the quiet values.
-    quiet = jnp.maximum(low, mean - 4)
-    return quiet - jnp.maximum((((high - quiet) * 3) >> 5) - 2, 0)
-
-
-class _Exponents(NamedTuple):
-    """The least, mean and greatest exponent of a block's nonzero values, and their variance."""
-
-    low: jax.Array
-    mean: jax.Array
-    high: jax.Array
-    variance: jax.Array
-
-
-def _knee_for_decades(
-    knee: jax.Array, exponents: _Exponents, previous: Grid | None, narrow: bool
-) -> jax.Array:
-    """Lowers the knee to the quiet values of a block that is spread over decades.
-
-    That doubles the loud values' error, so a few outliers at either end are not enough: the peak
-    must lie far above the mean exponent, and the variance must be far above normal values' 3. In a
-    narrow leaf less will do, since one quiet column may be a whole layer. One coarse rounding would
-    erase what the quiet values had gathered, so it takes less to stay than to start.
-    """
-    low, mean, high, variance = exponents
-    wide = variance >= 7 if narrow else (high - mean >= 7) & (variance >= 11)
-    if previous is not None:
-        wide |= (previous.step > 0) & (previous.knee < mean) & (variance >= (5 if narrow else 8))
-    if narrow:
-        return jnp.where(wide, jnp.clip(low + 3, mean - 12, mean - 2), knee)
-    return jnp.where(wide, mean - 2 - jnp.minimum(variance >> 3, 6), knee)
-
-
 def _choose_grid(
     magnitude: jax.Array,
     stored: jax.Array,
@@ -244,11 +193,12 @@ def _choose_grid(
     least = _of_all_shards(lax.pmin, (magnitude + ~_SIGN_BIT).min(axis, keepdims=True), axis)
     low = (least - ~_SIGN_BIT) >> _MANTISSA
     high = largest >> _MANTISSA
-    knee = _choose_knee(kind, bits, low, mean, high)
+    knee = knees.usual(kind, bits, low, mean, high)
     if bits == 8 and (kind is MomentKind.VALUE or (narrow and kind is MomentKind.SIGN)):
         off = (stored >> _MANTISSA) - mean
         variance = average(off * off * jnp.minimum(stored, 1))
-        knee = _knee_for_decades(knee, _Exponents(low, mean, high, variance), previous, narrow)
+        was_low = None if previous is None else (previous.step > 0) & (previous.knee < mean)
+        knee = knees.for_decades(knee, knees.Exponents(low, mean, high, variance), was_low, narrow)
     knee = jnp.clip(jnp.minimum(knee, high + 2), 1, _MAX_KNEE)
 
     # Low bits are filled so that back ends whose last place differs still pick one grid.
