@@ -23,3 +23,19 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quantopt")
 
 pytest.register_assert_rewrite("cases", "kernel_cases")
+
+
+@pytest.fixture
+def triton_modules(monkeypatch):
+    """Collects the text of each Triton module that is lowered."""
+    from jax._src.pallas.triton import lowering
+
+    texts, original = [], lowering.lower_jaxpr_to_triton_module
+
+    def record(*args, **kwargs):
+        result = original(*args, **kwargs)
+        texts.append(result.module.operation.get_asm())
+        return result
+
+    monkeypatch.setattr(lowering, "lower_jaxpr_to_triton_module", record)
+    return texts

@@ -36,27 +36,19 @@ def test_mosaic_gpu(spec, x):
 
 @pytest.mark.skipif(GPU_KERNEL != "triton", reason="this JAX takes Mosaic GPU")
 @each_step
-def test_triton(spec, x, monkeypatch):
+def test_triton(spec, x, triton_modules):
     """Its 32-bit offsets are signed, so no array of over 2**31 elements may have one."""
-    from jax._src.pallas.triton import lowering
-
     large = [a for a in jax.tree.leaves((x, spec.result_types(x))) if a.size > 2**31]
     if triton.BACKEND.problem(spec, x, Target("cuda")):
         assert any(array.dtype.itemsize == 1 for array in large)
         return
-    texts, original = [], lowering.lower_jaxpr_to_triton_module
-
-    def record(*args, **kwargs):
-        result = original(*args, **kwargs)
-        texts.append(result.module.operation.get_asm())
-        return result
-
-    monkeypatch.setattr(lowering, "lower_jaxpr_to_triton_module", record)
     with aimed_at(CARDS["H100"]):
         step = jax.jit(functools.partial(triton.step, spec, target=Target("cuda")))
         step.trace(x).lower(lowering_platforms=("cuda",))
     names = {"bfloat16": "bf16", "float32": "f32", "int8": "i8", "uint8": "i8"}
-    narrow = set(re.findall(r"tt\.addptr.*tensor<\S+ptr<(\w+)>>, tensor<\w+xi32>", texts[0]))
+    narrow = set(
+        re.findall(r"tt\.addptr.*tensor<\S+ptr<(\w+)>>, tensor<\w+xi32>", triton_modules[0])
+    )
     assert "i32" in narrow and not narrow & {names[array.dtype.name] for array in large}
 
 

@@ -52,23 +52,6 @@ def lowered(tx, platform="cuda", kind=H100, shape=(64, 256)):
         return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
-@pytest.fixture
-def triton_modules(monkeypatch):
-    """Collects the text of each Triton module that is lowered."""
-    from jax._src.pallas.triton import lowering
-
-    quantopt.backend_info(card(H100))  # The first question lowers a probe.
-    texts, original = [], lowering.lower_jaxpr_to_triton_module
-
-    def record(*args, **kwargs):
-        result = original(*args, **kwargs)
-        texts.append(result.module.operation.get_asm())
-        return result
-
-    monkeypatch.setattr(lowering, "lower_jaxpr_to_triton_module", record)
-    return texts
-
-
 def part_of(rule, part):
     """Each part has every codec. From rule to rule it takes each type and way to step in turn."""
     specs, inputs = steps_of(rule)
