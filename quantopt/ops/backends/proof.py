@@ -73,7 +73,7 @@ def _lowering_failure(kernel: Backend, spec: StepSpec, x: Operands, target: Targ
 
 
 def _compiled(kernel: Backend, spec: StepSpec, x: Operands, target: Target, device: Any) -> Any:
-    placed = jax.sharding.SingleDeviceSharding(device)
+    placed = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
     shapes = jax.tree.map(lambda shape: shape.update(sharding=placed), x)
     step = jax.jit(lambda x: kernel.step(spec, x, target), donate_argnums=0, keep_unused=True)
     return step.lower(shapes).compile()
