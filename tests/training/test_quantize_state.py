@@ -37,6 +37,7 @@ UNROUNDED = {
 }
 UNROUNDED |= {"sign_sgd", "signum", "optimistic_gradient_descent", "schedule_free_sgd"}
 RATES = {"adadelta": 10.0, "adagrad": 0.3, "sm3": 0.1, "sgd": 0.3, "lars": 3.0, "momo": 1.0}
+RATES |= {"acprop": 3e-3}
 RATES |= {"prodigy": 1.0, "dadapt_adamw": 0.1, "lion": 2e-3, "simplified_ademamix": 1e-4}
 OPTIONS = {"dadapt_adamw": {"estim_lr0": 0.05}}
 
