@@ -9,7 +9,7 @@ either byte. All that is done here is elementwise, so a sharded leaf needs no co
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -66,9 +66,9 @@ def problem(metas: Sequence[jax.Array]) -> str | None:
 def poisoned(moments: Arrays, metas: Arrays) -> tuple[Arrays, Arrays]:
     """Returns a leaf's arrays, changed so that what was cast reads as NaN."""
     if metas[0].dtype == jnp.uint32:
-        return moments, tuple(_in_its_memory(_nan_grids, meta) for meta in metas)
+        return moments, tuple(paging.on_device(_nan_grids, meta) for meta in metas)
     pairs = zip(moments, metas, strict=True)
-    return tuple(_in_its_memory(_nan_values, *pair) for pair in pairs), metas
+    return tuple(paging.on_device(_nan_values, *pair) for pair in pairs), metas
 
 
 def after_step(old: Arrays, new: Arrays) -> Arrays:
@@ -77,7 +77,7 @@ def after_step(old: Arrays, new: Arrays) -> Arrays:
     def kept(old: jax.Array, *new: jax.Array) -> jax.Array:
         return jnp.where(_is_cast(old), old, new[0] if new else MARK)
 
-    return tuple(_in_its_memory(kept, meta, *new[i : i + 1]) for i, meta in enumerate(old))
+    return tuple(paging.on_device(kept, meta, *new[i : i + 1]) for i, meta in enumerate(old))
 
 
 def _nan_grids(meta: jax.Array) -> jax.Array:
@@ -91,11 +91,3 @@ def _nan_values(values: jax.Array, meta: jax.Array) -> jax.Array:
     placed = jax.typeof(meta).sharding
     explicit = placed if placed.mesh.explicit_axes else None
     return jnp.where(lax.reshape(spread, values.shape, out_sharding=explicit), jnp.nan, values)
-
-
-def _in_its_memory(function: Callable[..., jax.Array], first: Any, *rest: Any) -> jax.Array:
-    """Calls ``function`` on the device, and pages its result if ``first`` was paged."""
-    if all(jax.typeof(array).memory_space != paging.Space.Host for array in (first, *rest)):
-        return function(first, *rest)
-    result = function(*paging.to_device((first, *rest)))
-    return jax.device_put(result, jax.typeof(first).memory_space)

@@ -26,7 +26,7 @@ class Product(NamedTuple):
 class Totals(NamedTuple):
     """A gradient's sum of squares, and whether it is all finite.
 
-    As a fact, it is what ``step_in_backward`` has found out in a backward pass of its own.
+    As a fact, it is what a backward pass or an accumulator's step has found out on its way.
     """
 
     squares: jax.Array

@@ -21,7 +21,8 @@ from quantopt._fusion.gradients import as_product, scale
 from quantopt._fusion.jaxprs import VIEWS
 from quantopt._fusion.rounding import Rounded
 from quantopt._trees import Flat
-from quantopt.ops.ordering import after
+from quantopt.ops import paging
+from quantopt.ops.ordering import after, is_for_cpu
 from quantopt.ops.sharding import varying_axes
 
 _SMALL = 1 << 14  # A weight of fewer values is copied faster than it is waited for.
@@ -46,7 +47,7 @@ def after_all(earlier: Sequence[Any], grads: Any) -> Any:
         for x in earlier
         if isinstance(x, jax.core.Tracer) and x.size >= _SMALL and not varying_axes(x)
     ]
-    if not signals or jax.default_backend() != "cpu":
+    if not signals or not is_for_cpu():
         return grads
     total = jnp.stack(signals)
     one = after([total], jnp.ones_like(total, shape=()))
@@ -149,7 +150,7 @@ class _Readers:
 def _sample(value: jax.Array) -> jax.Array:
     if not jax.typeof(value).sharding.mesh.explicit_axes:  # Those cannot be sliced.
         value = lax.slice(value, [0] * value.ndim, [1] * value.ndim)
-    return value.max().astype(jnp.float32)
+    return paging.to_device(value).max().astype(jnp.float32)
 
 
 def _behind_views(value: Any) -> Any:

@@ -34,6 +34,7 @@ from quantopt._fusion.rounding import (
 )
 from quantopt._fusion.step import Step, Stepper, update_dtype
 from quantopt._trees import Flat
+from quantopt.ops import paging
 
 
 class Finished(NamedTuple):
@@ -77,12 +78,24 @@ class Rewrite:
     def apply(self) -> tuple[optax.Params, optax.OptState]:
         """Returns the new parameters and state. It does not rest on the handover."""
         leaves, state = self._finish(frozenset({"param"}), None)
+        return self._moved(leaves), state
+
+    def apply_and_measure(self) -> tuple[optax.Params, optax.OptState, jax.Array]:
+        """Like :meth:`apply`. It also returns the norm of the updates before any rounding."""
+        leaves, state = self._finish(frozenset({"param", "squares"}), None)
+        squares = (
+            gradients.sum_of_squares(new.update) if new.squares is None else new.squares
+            for new in leaves.values()
+        )
+        return self._moved(leaves), state, jnp.sqrt(sum(squares, jnp.float32(0)))
+
+    def _moved(self, leaves: dict[KeyPath, Stepped]) -> optax.Params:
         tree = self.plan.traced.out_tree.children()[0]
         stepped = {path: new.param for path, new in leaves.items() if new.param is not None}
         updates = tree.unflatten(
             [0 if new.update is None else new.update for new in leaves.values()]
         )
-        return apply_updates(self.arguments[2], updates, stepped), state
+        return apply_updates(self.arguments[2], updates, stepped)
 
     def _finish(self, wanted: frozenset[str] | None, skip: Any) -> Finished:
         """Runs the chain with its roundings left out, and then makes the one for each leaf."""
@@ -140,7 +153,7 @@ class Rewrite:
         right = [False] * len(updates)
         right += [_is_kept(traced.graph, traced.old_state[i], traced.new_state[i]) for i in kept]
         return [
-            new if is_right else jnp.where(skip, old, new)
+            new if is_right else paging.on_device(functools.partial(jnp.where, skip), old, new)
             for is_right, old, new in zip(right, idle(), run(skip), strict=True)
         ]
 
@@ -250,7 +263,7 @@ class _Chain:
         return Evaluation(graph, inputs, chain).finish(jaxpr.outvars)
 
     def _read(self, eqn: Equation) -> set[str]:
-        """Returns which of an equation's update, parameter and exact update are needed."""
+        """Returns which of an equation's optional results are needed."""
         results = results_of(eqn)
         return {name for name in eqn.params["op"].wanted if getattr(results, name) in self.needed}
 

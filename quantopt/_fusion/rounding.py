@@ -14,7 +14,7 @@ from jax.tree_util import KeyPath
 from quantopt._fusion import facts, handover
 from quantopt._fusion.primitive import Operation, bind
 from quantopt._trees import leaf_name, leaf_seed
-from quantopt.ops import master, outputs, stochastic
+from quantopt.ops import master, outputs, reductions, stochastic
 from quantopt.ops.codec.dither import GOLDEN
 from quantopt.ops.operands import Arrays
 from quantopt.ops.sharding import placed_like
@@ -48,6 +48,8 @@ class Stepped(NamedTuple):
         param: The new parameter.
         exact: The update before it was rounded to land on a 16-bit value, if it was.
         correction: The new parameter's next 8 bits, for ``master_weights``.
+        squares: The sum of the squares of the update before any rounding.
+        finite: Whether that update holds neither NaN nor an infinity.
     """
 
     moments: Arrays = ()
@@ -56,6 +58,11 @@ class Stepped(NamedTuple):
     param: Any = None
     exact: Any = None
     correction: Any = None
+    squares: Any = None
+    finite: Any = None
+
+
+TOTALS = frozenset({"squares", "finite"})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,7 +71,7 @@ class Moving(Operation):
 
     Attributes:
         rounding: ``None`` leaves that to ``optax.apply_updates``.
-        wanted: Which of ``"update"``, ``"param"`` and ``"exact"`` it returns.
+        wanted: Which of ``"update"``, ``"param"``, ``"exact"`` and the ``TOTALS`` it returns.
     """
 
     rounding: Rounding | None
@@ -81,6 +88,12 @@ class Moving(Operation):
             name: placed_like(getattr(new, name), x.param) if name in self.wanted else None
             for name in ("update", "param", "exact")
         }
+        if "squares" in self.wanted and new.squares is None:
+            moves["squares"] = reductions.sum_of_squares(new.update)
+        elif "squares" not in self.wanted:
+            moves["squares"] = None
+        if "finite" in self.wanted:
+            moves["finite"] = reductions.all_finite([new.update])
         return new._replace(**moves, correction=placed_like(new.correction, x.correction))
 
 
@@ -109,7 +122,8 @@ class Round(Moving):
             exact = master.join(x.param, placed_like(x.correction, x.param)) + step
             new, correction = master.split(exact, dtype, count, None, seed)
         update = outputs.difference(new, x.param).astype(x.update.dtype)
-        return self.finished(Stepped((), (), update, new.astype(dtype), None, correction), x)
+        stepped = Stepped(update=update, param=new.astype(dtype), correction=correction)
+        return self.finished(stepped._replace(squares=reductions.sum_of_squares(step)), x)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,11 +13,11 @@ import optax
 from jax.sharding import NamedSharding
 from jax.tree_util import KeyPath
 
-from quantopt._fusion import gradients, history
+from quantopt._fusion import facts, gradients, history, streaming
 from quantopt._fusion.primitive import bind
-from quantopt._fusion.rounding import Moving, Rounding, Stepped, announce
+from quantopt._fusion.rounding import TOTALS, Moving, Rounding, Stepped, announce
 from quantopt._trees import leaf_seed
-from quantopt.ops import call, paging
+from quantopt.ops import call, paging, reductions, sums
 from quantopt.ops.backends.base import BackendName, Target
 from quantopt.ops.operands import Operands, Results, SharedScalars
 from quantopt.ops.outputs import Direction, Master, Move, Nothing, Output, Parameter, Update
@@ -52,6 +52,7 @@ class Step(Moving):
         rounds: Whether its optimizer rounds 16-bit weights, even if this parameter is wider.
         skippable: Whether its scalars can ask it to skip the step.
         over_gradient: Whether the update may take the gradient's memory.
+        gathers: Whether it adds to an accumulator, so that its update is also its one moment.
     """
 
     rule: Rule
@@ -68,23 +69,45 @@ class Step(Moving):
     rounds: bool
     skippable: bool = False
     over_gradient: bool = False
+    gathers: bool = False
 
     def __call__(self, x: Operands, earlier: Any = ()) -> Stepped:  # type: ignore[override]
         """Steps a leaf, or the part of one that ``x.seed`` says. See ``Pager`` for ``earlier``."""
         x = x._replace(step_count=jnp.astype(x.step_count, jnp.uint32))
-        run = functools.partial(self._run, x=x, earlier=earlier)
+        is_stored = paging.is_on_host(x) or isinstance(x.grad, streaming.Coded)
+        if is_stored or self.writes_to_measure(x):
+            return streaming.stream(self._on_device, x, earlier, self.skippable)
+        return self._on_device(x)
+
+    @property
+    def may_use_host(self) -> bool:
+        return self.paged
+
+    def writes_to_measure(self, x: Operands) -> bool:
+        """Whether a kernel writes an update out only for its totals. Floats add up without one."""
+        is_measured = bool(self.wanted & TOTALS) and "update" not in self.wanted
+        return is_measured and not (self.gathers and not x.metas)
+
+    def _on_device(self, x: Operands) -> Stepped:
+        run = functools.partial(self._run, x=x)
+        is_in_kernel = x.param is not None and x.param.dtype in KERNEL_DTYPES
         moves = bool(self.wanted & {"update", "param"}) or x.correction is not None
-        if not self.wanted and not moves:
+        if self.gathers and not x.metas:
+            total = sums.add(x)
+            new = Stepped(moments=(total,), update=total)
+        elif not self.wanted and not moves:
             new = _stepped(run(Nothing())) if x.moments else Stepped()
-        elif self.wanted <= {"param"} and x.param is not None and x.param.dtype in KERNEL_DTYPES:
+        elif self.wanted <= {"param"} and is_in_kernel:
             new = _stepped(run(self._weight()))
+        elif "squares" in self.wanted and is_in_kernel:
+            new = self._from_direction(x)
         elif self.rounding is None:
-            new = self._unrounded(x, earlier)
+            new = self._unrounded(x)
         elif not moves:
-            new = self._unrounded(x, earlier)
+            new = self._unrounded(x)
             new = new._replace(exact=new.update)
         elif "exact" in self.wanted or self.update_dtype not in KERNEL_DTYPES:
-            new = self._from_direction(x, earlier)
+            new = self._from_direction(x)
         else:
             new = _stepped(run(Move(self._weight(), self.update_dtype, self.over_gradient)))
         if "param" in self.wanted and new.param is None:
@@ -105,21 +128,23 @@ class Step(Moving):
     def _update(self) -> Update:
         return Update(self.update_dtype, self.decay == "decoupled", self.over_gradient)
 
-    def _unrounded(self, x: Operands, earlier: Any) -> Stepped:
+    def _unrounded(self, x: Operands) -> Stepped:
         """Returns the state, and the update that Optax would give."""
         output: Output = self._update()
         if self.update_dtype not in KERNEL_DTYPES:
-            new = self._run(Direction(), x, earlier)
+            new = self._run(Direction(), x)
             return _stepped(new)._replace(**self._in_xla(output, new.update, x))
         is_direction = not self.has_rate and not self.rule.direction_is_sign
         if is_direction and self.update_dtype == jnp.float32:
             output = Direction(over_gradient=self.over_gradient)
-        return _stepped(self._run(output, x, earlier))
+        return _stepped(self._run(output, x))
 
-    def _from_direction(self, x: Operands, earlier: Any) -> Stepped:
+    def _from_direction(self, x: Operands) -> Stepped:
         """Has the kernel write a float32 direction, and makes every result of that in XLA."""
-        new = self._run(Direction(), x, earlier)
+        new = self._run(Direction(), x)
+        wide = Update(np.dtype(np.float32), self.decay == "decoupled")
         return _stepped(new)._replace(
+            squares=reductions.sum_of_squares(self._in_xla(wide, new.update, x)["update"]),
             exact=self._in_xla(self._update(), new.update, x)["update"],
             **self._in_xla(Move(self._weight(), self.update_dtype), new.update, x)
             | self._in_xla(self._weight(), new.update, x),
@@ -137,7 +162,7 @@ class Step(Moving):
             return x.seed if output.stride else None
         return self.rounding.seed(x.seed) if output.stride else None
 
-    def _run(self, output: Output, x: Operands, earlier: Any) -> Results:
+    def _run(self, output: Output, x: Operands) -> Results:
         spec = self.spec(output)
         x = x._replace(
             grad=_for_kernel(x.grad),
@@ -145,8 +170,7 @@ class Step(Moving):
             correction=x.correction if "correction" in output.arrays(x) else None,
             seed=self._seed(output, x),
         )
-        kernel = functools.partial(call.step_leaf, spec, self.backend, self.target, self.placed)
-        return paging.on_device(kernel, x, earlier) if self.paged else kernel(x)
+        return call.step_leaf(spec, self.backend, self.target, self.placed, x)
 
 
 def update_dtype(grad: jax.Array, param: jax.Array | None) -> jnp.dtype:
@@ -204,6 +228,8 @@ class Stepper:
             new = new._replace(moments=moments, metas=metas)
         elif waits:
             self._pager.sent((new.moments, new.metas))
+        if step.gathers and step.wanted >= TOTALS | {"update"}:
+            facts.add(new.update, gradients.Totals(new.squares, new.finite))
         announce(new, new.exact, step.rounding, x)
         return new
 

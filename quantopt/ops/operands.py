@@ -64,6 +64,10 @@ class Operands(NamedTuple):
             **{name: jax.tree.map(function, getattr(self, name)) for name in fields}
         )
 
+    def without_grad(self) -> Operands:
+        """Returns the others, with ``None`` in the gradient's place."""
+        return self._replace(grad=None)  # type: ignore[arg-type]
+
     @property
     def layout(self) -> Layout:
         """The blocks of quantized moments."""

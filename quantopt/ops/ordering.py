@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,16 @@ import numpy as np
 from jax import lax
 
 _Result = TypeVar("_Result")
+
+
+def _platform() -> str:
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return jax.default_backend() if device is None else device.platform
+
+
+def is_for_cpu() -> bool:
+    """Whether what is being traced will most likely run on a CPU: its mesh's devices, or ours."""
+    return _platform() == "cpu"
 
 
 def in_a_branch(work: Callable[[], _Result], count: jax.Array) -> _Result:
@@ -37,12 +47,17 @@ def barrier(arrays: _Result) -> _Result:
     return jax.tree.unflatten(tree, [passed[i] for i in range(len(leaves))])
 
 
+def hold_back(arrays: _Result, earlier: Any) -> _Result:
+    """On an accelerator, keeps what reads ``arrays`` waiting until the tree ``earlier`` exists."""
+    return arrays if is_for_cpu() or not jax.tree.leaves(earlier) else barrier((arrays, earlier))[0]
+
+
 def after(earlier: Sequence[jax.Array], x: jax.Array) -> jax.Array:
     """Returns ``x``, as something that XLA cannot compute until it has ``earlier``.
 
     A CPU's scheduler starts whatever it can. The factor is always 1, which it cannot know.
     """
-    if jax.default_backend() != "cpu" or not isinstance(x, jax.core.Tracer):
+    if not is_for_cpu() or not isinstance(x, jax.core.Tracer):
         return x
     return functools.reduce(_after_one, earlier, x)
 

@@ -1,19 +1,29 @@
-"""Keeps state in pinned host memory, and brings it to the device one leaf at a time."""
+"""Keeps state in pinned host memory, and moves it to the device and back."""
 
 from __future__ import annotations
 
 import collections
 import warnings
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
 
-from quantopt.ops.operands import Arrays, Operands, Results, Step
-from quantopt.ops.ordering import barrier
+from quantopt.ops.operands import Operands
+from quantopt.ops.ordering import is_for_cpu
 
 Space = jax.memory.Space
-_Arrays = TypeVar("_Arrays", Operands, Results)
+
+PAGING_OPTIONS: dict[str, Any] = {
+    # Without it, cards before the H100 overlap no copy with their other work.
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+    # This pass counts host memory against the card's, and so recomputes for nothing.
+    "xla_disable_hlo_passes": "rematerialization",
+}
 
 _MIN_VALUES = 4096
 _IN_FLIGHT = 2  # Leaves on the device at once, so that copies can overlap a kernel.
@@ -24,21 +34,23 @@ _NOT_ON_HOST = (
 )
 
 
-def _has_accelerator() -> bool:
-    return jax.default_backend() != "cpu"
-
-
 def is_paged(array: Any) -> bool:
-    """Whether an array of paged state rests on the host.
-
-    ``jit`` gives a donated array to the first result of its shape and type, even one in another
-    memory, and the process then aborts. A float moment looks like its parameter, so it is paged
-    only where that saves something: when it is large, and there is an accelerator.
-    """
+    """Whether an array of paged state rests on the host. Floats do only beside an accelerator."""
     if array.dtype == jnp.uint32:  # Metadata goes with its codes.
         return True
     coded = jnp.issubdtype(array.dtype, jnp.integer)
-    return array.size >= _MIN_VALUES and (coded or _has_accelerator())
+    return array.size >= _MIN_VALUES and (coded or not is_for_cpu())
+
+
+def host_sharding(placed: Any) -> NamedSharding:
+    """Returns the host memory of the devices in a sharding, or of the default one for ``None``."""
+    placed = placed or jnp.zeros(()).sharding
+    if not isinstance(placed, NamedSharding):
+        # With no mesh, an array that Orbax restores to the host is traced as one on the device. A
+        # mesh with no axes mends that.
+        (device,) = placed.device_set
+        placed = NamedSharding(Mesh(np.array(device), ()), jax.P())
+    return placed.with_memory_kind("pinned_host")
 
 
 def to_host(arrays: Any) -> Any:
@@ -47,20 +59,54 @@ def to_host(arrays: Any) -> Any:
 
 
 def to_device(arrays: Any) -> Any:
-    """Moves a tree of arrays to their devices' own memory."""
-    return jax.device_put(arrays, Space.Device)
+    """Moves those of a tree's arrays that are on the host to their devices' own memory."""
+    return jax.tree.map(lambda x: jax.device_put(x, Space.Device) if is_on_host(x) else x, arrays)
 
 
-def is_on_host(x: Operands) -> bool:
-    """Whether any of a leaf's state is in host memory."""
-    return any(jax.typeof(array).memory_space == Space.Host for array in x.moments + x.metas)
+def beside(arrays: Any, others: Any) -> Any:
+    """Moves each array that is on the device to the host, if its counterpart is there."""
+    return jax.tree.map(
+        lambda x, other: jax.device_put(x, Space.Host) if is_on_host(other) else x, arrays, others
+    )
+
+
+def on_device(function: Callable[..., Any], first: Any, *rest: Any) -> jax.Array:
+    """Calls ``function`` on the device, and pages its result if ``first`` was paged."""
+    return beside(function(*to_device((first, *rest))), first)
+
+
+def is_on_host(arrays: Any) -> bool:
+    """Whether any of a tree's arrays is in host memory."""
+    return any(jax.typeof(x).memory_space == Space.Host for x in jax.tree.leaves(arrays))
+
+
+def part_of(arrays: Any, start: Any, length: int, axis: int = 0) -> Any:
+    """Returns a slice of each array, on the device.
+
+    From the host, that is an asynchronous copy only along axis 0, and only if ``start`` is a
+    constant or comes from a loop's carry. Otherwise a kernel reads it over the bus.
+    """
+
+    def cut(x: jax.Array) -> jax.Array:
+        return lax.dynamic_slice_in_dim(x, start, length, axis, allow_negative_indices=False)
+
+    return to_device(jax.tree.map(cut, arrays))
+
+
+def with_part(arrays: Any, parts: Any, start: Any, axis: int = 0) -> Any:
+    """Writes back what :func:`part_of` has read, to whichever memory each array is in."""
+
+    def put(x: jax.Array, part: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(x, part, start, axis, allow_negative_indices=False)
+
+    return jax.tree.map(put, arrays, beside(parts, arrays))
 
 
 def warn_if_left_on_device(x: Operands) -> None:
     """Warns if traced state that should rest on the host does not, since ``jit`` keeps it so."""
     if not x.moments or not isinstance(first := x.moments[0], jax.core.Tracer):
         return
-    if _has_accelerator() and is_paged(first) and jax.typeof(first).memory_space != Space.Host:
+    if not is_for_cpu() and is_paged(first) and not is_on_host(first):
         warnings.warn(_NOT_ON_HOST, RuntimeWarning, stacklevel=1)
 
 
@@ -78,21 +124,3 @@ class Pager:
     def sent(self, state: Any) -> None:
         """Takes the new state of the leaf that has just been stepped."""
         self._sent.append(state)
-
-
-def on_device(kernel: Step, x: Operands, earlier: Any) -> Results:
-    """Fetches a leaf's state once ``earlier`` has left the device, steps it, and sends it back."""
-    if not is_on_host(x):
-        return kernel(x)
-    # The state leaves as it came: scan, cond, MultiSteps and donation all demand that.
-    state = x.moments, x.metas
-    homes = jax.tree.map(lambda array: jax.typeof(array).memory_space, state)
-    if earlier:
-        # Nothing else keeps the scheduler from starting every leaf's copy at once.
-        state, _ = barrier((state, earlier))
-    new = kernel(_with_state(x, to_device(state)))
-    return _with_state(new, jax.tree.map(jax.device_put, (new.moments, new.metas), homes))
-
-
-def _with_state(arrays: _Arrays, state: tuple[Arrays, Arrays]) -> _Arrays:
-    return arrays._replace(moments=state[0], metas=state[1])

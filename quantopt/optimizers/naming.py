@@ -46,7 +46,7 @@ _SHARED_ARGUMENTS = {
     "values stay in float32.",
     "backend": '``"auto"`` takes the best kernel on the platform, which :func:`backend_info` '
     'names. One of ``"cpu"``, ``"pallas"`` and ``"xla"`` runs that kernel or raises.',
-    "paged": "Keep the state in pinned host memory, and bring it to the device a leaf at a time.",
+    "paged": "Keep the state in pinned host memory, and bring it to the device a part at a time.",
     "shardings": "The parameters' shardings, as a tree of ``NamedSharding`` like them or a prefix "
     "of them. Only several TPUs with automatic mesh axes need it.",
 }

@@ -8,7 +8,7 @@ import pytest
 from cases import assert_identical, each_path, noise_like, normal, scan, step
 
 import quantopt
-from quantopt.ops import paging
+from quantopt.ops import ordering
 
 PARAMS = [normal((21, 203), 1), normal((7,), 2), normal((21, 203), 3), normal((21, 203), 4)]
 GRADS = noise_like(PARAMS)
@@ -42,7 +42,7 @@ def test_paged_equals_resident(path, wrap):
 
 @pytest.mark.parametrize("codec", ["8bit", "float32"])
 def test_paged_equals_resident_in_scan(codec, monkeypatch):
-    monkeypatch.setattr(paging, "_has_accelerator", lambda: True)
+    monkeypatch.setattr(ordering, "_platform", lambda: "cuda")
 
     def run(paged):
         tx = quantopt.adamw(1e-2, codec=codec, paged=paged)
@@ -77,7 +77,7 @@ def test_an_eager_step_moves_restored_state_to_the_host():
 
 def test_on_an_accelerator_a_traced_step_warns_of_state_on_the_device(monkeypatch):
     tx, state = lion(paged=True, backend="xla"), lion().init(PARAMS)
-    monkeypatch.setattr(paging, "_has_accelerator", lambda: True)
+    monkeypatch.setattr(ordering, "_platform", lambda: "cuda")
     with pytest.warns(RuntimeWarning, match="state in device memory"):
         jax.jit(tx.update).trace(GRADS, state, PARAMS)
     moved = jax.device_put(state, jax.tree.map(lambda x: x.sharding, tx.init(PARAMS)))

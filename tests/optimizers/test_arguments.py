@@ -105,9 +105,7 @@ def slow_if_a_variant(name):
 
 @pytest.mark.parametrize("name", [slow_if_a_variant(name) for name in BUILDERS])
 def test_every_argument_acts_or_raises(name, monkeypatch):
-    monkeypatch.setattr(
-        "quantopt.ops.paging._has_accelerator", lambda: True
-    )  # Pages float state too.
+    monkeypatch.setattr("quantopt.ops.ordering._platform", lambda: "cuda")  # Pages floats too.
     updates, placement = unchanged(name)
     for key in options_of(name):
         try:

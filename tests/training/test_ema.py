@@ -8,7 +8,7 @@ import pytest
 from cases import assert_close, assert_identical, each_path, normal, run, temporaries
 
 import quantopt
-from quantopt.ops import paging
+from quantopt.ops import ordering
 
 GOAL, START = 0.05 * normal((2, 64, 64))
 
@@ -97,7 +97,7 @@ def test_the_step_round_it_is_in_place(dtype):
 
 
 def test_a_paged_average_rests_on_the_host_with_the_same_values(monkeypatch):
-    monkeypatch.setattr(paging, "_has_accelerator", lambda: True)
+    monkeypatch.setattr(ordering, "_platform", lambda: "cuda")
     paged, plain = (quantopt.ema_weights(optax.sgd(0.1), 0.9, paged=on) for on in (True, False))
     found, expected = (run(tx, START, normal((5, 64, 64), 1)) for tx in (paged, plain))
     assert paged.init(jnp.asarray(START)).average.sharding.memory_kind == "pinned_host"

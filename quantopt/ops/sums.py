@@ -1,0 +1,24 @@
+"""Adds a gradient to an accumulator of floats."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+
+from quantopt.ops import stochastic
+from quantopt.ops.operands import Operands, split_scalars
+from quantopt.ops.rules import Average
+
+
+def add(x: Operands) -> jax.Array:
+    """Returns the new sum, in its own dtype. Keeping none of the old one overwrites even NaN."""
+    (old,), (shared, own) = x.moments, split_scalars(list(x.scalars))
+    keep, gain = Average.Scalars(*own)[:2]
+    new = x.grad.astype(jnp.float32) * (gain * shared.grad_scale)
+    new += jnp.where(keep == 0, 0, keep * old.astype(jnp.float32))
+    if old.dtype not in stochastic.HALF_TYPES:
+        return jnp.where(shared.skip != 0, old, new)
+    # Late terms are below the sum's spacing.
+    new = stochastic.round_to(new, old.dtype, x.step_count, None, stochastic.UPDATE_STRIDE, x.seed)
+    # Without the barrier, XLA keeps a float32 copy for the sum's readers.
+    return jax.lax.optimization_barrier(jnp.where(shared.skip != 0, old, new.astype(old.dtype)))
