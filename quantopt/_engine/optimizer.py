@@ -17,7 +17,7 @@ from quantopt._engine import boxes, casts, inputs, links, placement
 from quantopt._engine.scalars import RateAndDecay
 from quantopt._engine.storage import LeafStorage, Storage, encode_moments
 from quantopt._fusion import facts
-from quantopt._fusion.rounding import Rounding, Stepped, usual_results
+from quantopt._fusion.rounding import TOTALS, Rounding, Stepped, usual_results
 from quantopt._fusion.step import Step, Stepper, update_dtype
 from quantopt._trees import Flat, as_float_array, leaf_name, mask_leaves
 from quantopt.ops import backends, call, paging
@@ -44,6 +44,7 @@ class FusedOptimizer:
         optax_state: The class of the Optax state whose moments mean the same, if there is one.
         variant: What it writes in its state's ``format``.
         only_moments: It only keeps its moments, and returns ``None`` for each update.
+        gathers: It is an accumulator, whose update is the sum that it keeps.
         rounds: Its updates land on a 16-bit parameter's neighbours, with the right mean.
     """
 
@@ -55,6 +56,7 @@ class FusedOptimizer:
     optax_state: type | None = None
     variant: Variant = Variant.UNSAID
     only_moments: bool = False
+    gathers: bool = False
     rounds: bool = False
 
     def __post_init__(self) -> None:
@@ -105,14 +107,12 @@ class FusedOptimizer:
     ) -> list[jax.Array]:
         """Returns a leaf's moments, and then their metadata."""
         specs = [*storage.values, *[storage.meta] * len(self._fields[1])]
-        arrays = [placement.zeros(param, *spec) for spec in specs]
-        if initial is not None:
-            fills = self._encode_constants(initial, storage)
-            for i, fill in enumerate(fills):
-                arrays[i] += fill.astype(arrays[i].dtype)
-        if storage.codec is None:
-            arrays[len(storage.values) :] = [x + casts.MARK for x in arrays[len(storage.values) :]]
-        return paging.to_host(arrays) if self.storage.paged else arrays
+        fills: list[Any] = [] if initial is None else self._encode_constants(initial, storage)
+        unsaid = [0] * len(storage.values) + [0 if storage.codec else casts.MARK] * len(specs)
+        return [
+            placement.full(param, *spec, fill, self.storage.paged)
+            for spec, fill in zip(specs, fills + unsaid[len(fills) :], strict=False)
+        ]
 
     def _encode_constants(
         self, values: tuple[ArrayLike, ...], storage: LeafStorage
@@ -211,6 +211,7 @@ class FusedOptimizer:
         x = x._replace(metas=x.metas if storage.codec else ())
         rounds = self.rounds and x.param is not None and x.param.dtype in HALF_TYPES
         wanted = frozenset({"update"}) if x.param is None else usual_results(x.grad, x.scalars)
+        wanted |= TOTALS if self.gathers else {"exact"} if rounds else set()
         step = Step(
             rule=self.rule,
             storage=storage.name,
@@ -225,7 +226,8 @@ class FusedOptimizer:
             update_dtype=update_dtype(x.grad, x.param),
             rounds=self.rounds,
             rounding=Rounding.OPTIMIZER if rounds else None,
-            wanted=frozenset() if self.only_moments else wanted | ({"exact"} if rounds else set()),
+            wanted=frozenset() if self.only_moments else wanted,
+            gathers=self.gathers,
         )
         if self.storage.paged:
             paging.warn_if_left_on_device(x)

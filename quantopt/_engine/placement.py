@@ -8,12 +8,13 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.tree_util import KeyPath
 
 from quantopt._trees import Flat, leaf_name
-from quantopt.ops import sharding
+from quantopt.ops import chunks, paging, sharding
 from quantopt.ops.codec.layout import Shape
 
 Shardings: TypeAlias = Any
@@ -48,6 +49,32 @@ class NamedShardings:
         return placed
 
 
+def full(param: Any, shape: Shape, dtype: Any, fill: Any = 0, paged: bool = False) -> jax.Array:
+    """Returns a constant array of state for ``param``. If paged, it is made on the host."""
+    paged = paged and paging.is_paged(jax.ShapeDtypeStruct(shape, dtype))
+    value = jnp.asarray(fill).astype(dtype)
+    if paged and not any(isinstance(x, jax.core.Tracer) for x in (param, jnp.zeros(()), value)):
+        home = paging.host_sharding(_sharding_for(param, shape))
+        shard = np.full(home.shard_shape(shape), np.asarray(value))
+        return jax.make_array_from_callback(shape, home, lambda _: shard)
+    if paged and _is_on_one_device(param) and (rows := chunks.rows_in_chunk(shape)):
+
+        def write(array: jax.Array, start: Any, rows: int) -> jax.Array:
+            return paging.with_part(array, jnp.full((rows, *shape[1:]), value), start)
+
+        return chunks.sweep(write, paging.to_host(lax.empty(shape, dtype)), shape[0], rows)
+    array = zeros(param, shape, dtype)
+    array = array if isinstance(fill, int) and fill == 0 else array + value
+    return paging.to_host(array) if paged else array
+
+
+def _is_on_one_device(param: Any) -> bool:
+    meshes = jax.typeof(param).sharding.mesh, jax.sharding.get_abstract_mesh()
+    return all(
+        mesh.size <= 1 and not mesh.explicit_axes and not mesh.manual_axes for mesh in meshes
+    )
+
+
 def zeros(param: Any, shape: Shape, dtype: Any) -> jax.Array:
     """Returns zeros that are split like ``param``, as far as ``shape`` allows."""
     if isinstance(param, jax.core.Tracer):
@@ -63,12 +90,17 @@ def zeros(param: Any, shape: Shape, dtype: Any) -> jax.Array:
             out_specs=fitted.spec,
             axis_names=sharding.explicit_names(placed.mesh),
         )(jax.sharding.reshard(param, fitted))
+    return jnp.zeros(shape, dtype, device=_sharding_for(param, shape))
+
+
+def _sharding_for(param: Any, shape: Shape) -> Any:
+    """Returns ``None`` for a parameter that has not been put anywhere."""
     placed = getattr(param, "sharding", None)
     if isinstance(placed, NamedSharding) and isinstance(placed.mesh, jax.sharding.Mesh):
-        return jnp.zeros(shape, dtype, device=sharding.fit(placed, shape))
+        return sharding.fit(placed, shape)
     if getattr(param, "committed", False) and len(param.devices()) == 1:
-        return jnp.zeros(shape, dtype, device=next(iter(param.devices())))
-    return jnp.zeros(shape, dtype)
+        return jnp.zeros((), device=next(iter(param.devices()))).sharding
+    return None
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
