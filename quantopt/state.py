@@ -117,3 +117,8 @@ def read_count(state: Any) -> jax.Array:
             "pass the original through quantopt.convert_state."
         )
     return saturated(count)
+
+
+def float_average(count: jax.Array, values: Any) -> AverageState:
+    """Wraps a plain tree of floats as the state that the kernel of an average takes."""
+    return AverageState(count, values, None, jnp.ones(FORMAT_VERSION, jnp.uint8))

@@ -275,11 +275,11 @@ def _last_step(graph: Graph, update: Atom, param: Any, postponed: set[Equation])
 
 
 def steps_by_leaf(traced: TracedUpdate) -> dict[KeyPath, list[Equation]]:
-    """Returns every step, in a branch or a loop too, in order."""
+    """Returns every optimizer's step, in a branch or a loop too, in order."""
     steps = collections.defaultdict(list)
     for top in traced.graph.jaxpr.eqns:
         for eqn in top, *jaxprs.nested_equations(top):
-            if isinstance(operation_of(eqn), Step):
+            if isinstance(step := operation_of(eqn), Step) and not step.gathers:
                 steps[path_of(eqn)].append(eqn)
     return steps
 

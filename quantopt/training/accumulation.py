@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.tree_util import KeyPath
 from jax.typing import ArrayLike, DTypeLike
 
 from quantopt._engine import checks, links, placement
@@ -18,10 +17,9 @@ from quantopt._engine.storage import CONVERT, FLOAT, Codec, Storage
 from quantopt._fusion import gradients
 from quantopt._fusion.match import TracedUpdate
 from quantopt._fusion.rewrite import Rewrite, plan_with_skip
-from quantopt._trees import Flat, as_float_array, leaf_seed
-from quantopt.ops import rules, stochastic
+from quantopt.ops import rules
 from quantopt.ops.codec.dither import GOLDEN
-from quantopt.state import AverageState
+from quantopt.state import AverageState, float_average
 from quantopt.training import loss_scale
 
 
@@ -46,70 +44,10 @@ class AccumulateState(NamedTuple):
     all_finite: jax.Array
 
 
-class _Blend(NamedTuple):
-    """How a micro-batch joins the accumulator: ``keep * sum + gain * gradient``.
-
-    Attributes:
-        keep: Zero for the first of a step, which overwrites even NaN.
-        gain: The gradient's factor.
-        skipped: Whether the micro-batch is refused, so that the sum stays as it is.
-        number: Differs from one micro-batch to the next, and seeds the rounding.
-    """
-
-    keep: Any = 0.0
-    gain: Any = 1.0
-    skipped: Any = False
-    number: Any = 0
-
-    def floats(self, path: KeyPath, grad: Any, old: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns a leaf's sum as ``tx`` is to see it, and as it is stored."""
-        wide = jnp.promote_types(old.dtype, jnp.float32)
-        grad = as_float_array(path, grad, "gradient")
-        source, factor = gradients.as_product(grad)
-        new = source.astype(wide) * (self.gain if factor is None else self.gain * factor)
-        new += jnp.where(self.keep == 0, 0, self.keep * old.astype(wide))
-        if old.dtype in stochastic.HALF_TYPES:  # Late terms are below the sum's spacing.
-            stride, seed = stochastic.UPDATE_STRIDE, leaf_seed(path)
-            new = stochastic.round_to(new, old.dtype, self.number, None, stride, seed)
-        new = jnp.where(self.skipped, old, new.astype(old.dtype))
-        if old.dtype in stochastic.HALF_TYPES:  # Or XLA keeps a float32 copy for the sum's readers.
-            new = jax.lax.optimization_barrier(new)
-        # As in Optax, tx sees the gradients' dtype. A kernel still reads the accumulator itself.
-        return gradients.scale(new, jnp.float32(1), loss_scale.roomy_dtype(grad)), new
-
-    def kernel(self, storage: Storage) -> FusedOptimizer:
-        """Returns the same for codes. Its update is the sum before that is rounded."""
-        scalars = rules.Average.Scalars(self.keep, self.gain, self.keep, self.gain)
-        return FusedOptimizer(rules.Average(), lambda _: scalars, storage, "auto")
-
-
-def _add_floats(blend: _Blend, grads: optax.Updates, sums: Any) -> tuple[optax.Updates, Any]:
-    """Returns the sums for ``tx`` and those to store, in the leaves that have floats."""
-    flat = Flat.of(grads)
-    old = flat.match(sums, "the gradients", "the accumulator", CONVERT)
-    pairs = [
-        blend.floats(path, grad, x) if grad is not None and _is_float(x) else (None, x)
-        for path, grad, x in zip(flat.paths, flat.leaves, old.leaves, strict=True)
-    ]
-    return flat.rebuild([total for total, _ in pairs]), old.rebuild([x for _, x in pairs])
-
-
-def _add_codes(
-    blend: _Blend, storage: Storage, grads: optax.Updates, sums: Any
-) -> tuple[optax.Updates, Any]:
-    """Like :func:`_add_floats`, for an accumulator in which only the small leaves have floats."""
-    if not isinstance(sums, AverageState):
-        raise ValueError(f"The accumulator holds floats, but accumulate has a codec. {CONVERT}")
-    small, stored = _add_floats(blend, grads, sums.mu)
-    flat, done = Flat.of(grads), Flat.of(small).leaves
-    rest = flat.rebuild([g if x is None else None for g, x in zip(flat.leaves, done, strict=True)])
-    large, new = blend.kernel(storage).step(rest, sums._replace(mu=stored), None, blend.skipped)
-    pairs = zip(Flat.of(large).leaves, done, strict=True)
-    return flat.rebuild([total if x is None else x for total, x in pairs]), new
-
-
-def _is_float(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.floating)
+def _like_gradient(total: jax.Array, grad: Any) -> jax.Array:
+    """As in Optax, ``tx`` sees the gradients' dtype. A kernel still reads the sum itself."""
+    dtype = loss_scale.roomy_dtype(jnp.asarray(grad))
+    return total if total.dtype == dtype else gradients.scale(total, jnp.float32(1), dtype)
 
 
 def accumulate(
@@ -120,6 +58,7 @@ def accumulate(
     accumulator_dtype: DTypeLike = jnp.float32,
     *,
     codec: Codec = "float32",
+    paged: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """``optax.MultiSteps``, with an accumulator in any codec and no second copy of the state.
 
@@ -128,6 +67,9 @@ def accumulate(
     run and have their results thrown away. A ``tx`` with no such kernel, with side effects or with
     matrix products, as Muon has, runs only when a step is due. A ``loss_scale`` is taken off each
     micro-batch, so it may change freely.
+
+    Under :func:`step_in_backward`, each layer's gradient joins the accumulator as soon as it
+    exists, and clipping inside ``tx`` needs no second backward pass, even if ``k`` is 1.
 
     Args:
         tx: Any transformation.
@@ -139,6 +81,7 @@ def accumulate(
             sum is rounded stochastically, so a long window loses no micro-batch.
         codec: How the accumulator is stored, as for an optimizer's moments. Codes cannot hold NaN
             or infinity, so a step is dropped if they were to carry one to a later micro-batch.
+        paged: Keep the accumulator in pinned host memory, as for an optimizer's moments.
 
     Examples:
         >>> tx = quantopt.accumulate(quantopt.lion8bit(0.5), 2, codec="8bit")
@@ -156,25 +99,40 @@ def accumulate(
         checks.whole(every_k_schedule=every_k_schedule)
         checks.positive(every_k_schedule=every_k_schedule)
     tx = links.with_extra_args(tx)
-    storage = Storage(codec, accumulator_dtype, "accumulator_dtype")
+    storage = Storage(codec, accumulator_dtype, "accumulator_dtype", paged)
     should_skip = should_skip_update_fn or (lambda *_: (False, ()))
+
+    def kernel(keep: Any = 0.0, gain: Any = 1.0) -> FusedOptimizer:
+        """Its update is ``keep * sum + gain * gradient``, before any rounding to codes."""
+        scalars = rules.Average.Scalars(keep, gain, keep, gain)
+        return FusedOptimizer(rules.Average(), lambda _: scalars, storage, "auto", gathers=True)
 
     def empty_sums(params: optax.Params) -> Any:
         if codec != FLOAT:
-            return _Blend().kernel(storage).init(params)
-        return jax.tree.map(lambda x: placement.zeros(x, jnp.shape(x), accumulator_dtype), params)
+            return kernel().init(params)
+        return jax.tree.map(
+            lambda x: placement.full(x, jnp.shape(x), accumulator_dtype, paged=paged), params
+        )
 
     def gather(
-        blend: _Blend, grads: optax.Updates, state: AccumulateState
+        grads: optax.Updates, state: AccumulateState, skipped: Any
     ) -> tuple[optax.Updates, AccumulateState, Any]:
         """Returns the sum so far, the new state, and whether a step on that sum must be dropped."""
+        n, sums = state.mini_step.astype(jnp.float32), state.acc_grads
+        keep, gain = (n / (n + 1), 1 / (n + 1)) if use_grad_mean else (jnp.minimum(n, 1), 1.0)
         if codec == FLOAT:
-            total, sums = _add_floats(blend, grads, state.acc_grads)
-            return total, state._replace(acc_grads=sums), False
-        total, sums = _add_codes(blend, storage, grads, state.acc_grads)
-        intact = (blend.keep == 0) | state.all_finite
+            # This differs from one micro-batch to the next, and seeds the rounding.
+            number = jnp.uint32(state.gradient_step) * GOLDEN + jnp.uint32(state.mini_step)
+            sums = float_average(number.astype(jnp.int32), sums)
+        elif not isinstance(sums, AverageState):
+            raise ValueError(f"The accumulator holds floats, but accumulate has a codec. {CONVERT}")
+        total, sums = kernel(keep, gain).step(grads, sums, None, skipped)
+        total = jax.tree.map(_like_gradient, total, grads)
+        if codec == FLOAT:
+            return total, state._replace(acc_grads=sums.mu), False
+        intact = (keep == 0) | state.all_finite
         finite = jnp.isfinite(sum(map(gradients.sum_of_squares, jax.tree.leaves(total))))
-        state = state._replace(acc_grads=sums, all_finite=intact & (blend.skipped | finite))
+        state = state._replace(acc_grads=sums, all_finite=intact & (skipped | finite))
         if not isinstance(state.inner_opt_state, optax.ApplyIfFiniteState):
             return total, state, ~intact
         poison = jnp.where(intact, 1.0, jnp.nan)  # That wrapper drops the step, and counts it.
@@ -201,10 +159,7 @@ def accumulate(
         scale = extra.pop("loss_scale", None)
         grads = loss_scale.unscaled(updates, scale)
         skipped, skip_state = should_skip(grads, state.gradient_step, params)
-        n = state.mini_step.astype(jnp.float32)
-        keep, gain = (n / (n + 1), 1 / (n + 1)) if use_grad_mean else (jnp.minimum(n, 1), 1.0)
-        number = jnp.uint32(state.gradient_step) * GOLDEN + jnp.uint32(state.mini_step)
-        total, state, dropped = gather(_Blend(keep, gain, skipped, number), grads, state)
+        total, state, dropped = gather(grads, state, skipped)
         full = (state.mini_step + 1 >= k) & jnp.logical_not(skipped)
         due = full & jnp.logical_not(dropped)
         arguments = total, state.inner_opt_state, params

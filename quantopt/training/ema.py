@@ -16,7 +16,7 @@ from quantopt._fusion import history
 from quantopt._trees import Flat, leaf_name
 from quantopt.ops import paging, rules
 from quantopt.optimizers.scaling import value_at
-from quantopt.state import FORMAT_VERSION, AverageState
+from quantopt.state import AverageState, float_average
 from quantopt.training.accumulation import AccumulateState
 
 _OLD_FORMAT = (
@@ -109,8 +109,7 @@ def ema_weights(
     ) -> tuple[optax.Updates, WeightAverageState]:
         links.require_params("ema_weights", params)
         _check(state, params)
-        kept, tag = state.pending_decay, jnp.ones(FORMAT_VERSION, jnp.uint8)
-        old = AverageState(state.count, state.average, None, tag)
+        kept, old = state.pending_decay, float_average(state.count, state.average)
         new: Any = kernel(kept).step(_floats_only(params), old, None, skip=kept == 1)[1]
         if our_states(state.inner_state):  # Their kernels overwrite the weights.
             updates = history.after_all(jax.tree.leaves(new.mu), updates)

@@ -48,7 +48,10 @@ def operations(jaxpr):
             (quantopt.apply_if_finite(SGD, 3), MASTER),
             ["AllFinite", "Step param MASTER_WEIGHTS skip"],
         ),
-        ((quantopt.accumulate(SGD, 2), ROUND), ["Step param ROUND_STOCHASTICALLY skip"]),
+        (
+            (quantopt.accumulate(SGD, 2), ROUND),
+            ["Step update skip", "Step param ROUND_STOCHASTICALLY skip"],
+        ),
     ],
     ids=["alone", "round", "master first", "scaled", "read", "dropped", "finite", "accumulate"],
 )
