@@ -25,6 +25,7 @@ class BackwardStep:
 
     loss_fn: Callable[..., Any]
     has_aux: bool
+    update_norm: bool
 
     def __call__(
         self, model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **extra: Any
@@ -113,7 +114,8 @@ class BackwardStep:
             return value, (aux, nnx.from_flat_state(others))
 
         params = nnx.as_pure(nnx.state(model, optimizer.wrt))
-        return backward.step_in_backward(loss, optimizer.tx, has_aux=True), params
+        step = backward.step_in_backward(loss, optimizer.tx, True, update_norm=self.update_norm)
+        return step, params
 
 
 def _as_array(x: Any) -> Any:
@@ -158,19 +160,22 @@ def _same(now: list[Any], before: list[Any] | None) -> bool:
     return before is not None and list(map(id, now)) == list(map(id, before))
 
 
-def step_in_backward(loss_fn: Callable[..., Any], has_aux: bool = False) -> BackwardStep:
+def step_in_backward(
+    loss_fn: Callable[..., Any], has_aux: bool = False, *, update_norm: bool = False
+) -> BackwardStep:
     """:func:`quantopt.step_in_backward` for an NNX model and an ``nnx.Optimizer``.
 
     The result is ``step(model, optimizer, *args, **extra) -> metrics``. It does what ``nnx.grad``
     and ``optimizer.update`` do, but steps each layer as soon as its gradient exists. RNG counts,
     batch statistics and all else that the forward pass changes are kept. ``args`` go to ``loss_fn``
-    and ``extra`` to the optimizer. ``metrics`` has ``loss``, ``aux`` and ``grad_norm``. Call it
-    inside ``nnx.jit``, and donate the model and the optimizer.
+    and ``extra`` to the optimizer. ``metrics`` has ``loss``, ``aux``, ``grad_norm`` and
+    ``update_norm``. Call it inside ``nnx.jit``, and donate the model and the optimizer.
     ``print(step.explain(model, optimizer, *args))`` says when each leaf is stepped.
 
     Args:
         loss_fn: What you would give ``nnx.grad``: it takes the model and ``args``.
         has_aux: ``loss_fn`` returns a pair of the loss and anything else.
+        update_norm: Also find the global norm of the updates, without ever holding them all.
 
     Examples:
         >>> from flax import nnx
@@ -184,5 +189,5 @@ def step_in_backward(loss_fn: Callable[..., Any], has_aux: bool = False) -> Back
     """
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of the model, got {loss_fn!r}.")
-    checks.flags(has_aux=has_aux)
-    return BackwardStep(loss_fn, has_aux)
+    checks.flags(has_aux=has_aux, update_norm=update_norm)
+    return BackwardStep(loss_fn, has_aux, update_norm)

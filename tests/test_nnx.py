@@ -67,7 +67,7 @@ def test_dropout_batch_norm_and_arguments_are_kept(wrt):
         model, rngs, average = Model(), nnx.Rngs(2), nnx.metrics.Average()
         optimizer = nnx.Optimizer(model, tx, wrt=wrt)
         step = nnx.jit(step, donate_argnums=(0, 1))
-        metrics = [tuple(step(model, optimizer, X, rngs, average)) for _ in range(3)]
+        metrics = [step(model, optimizer, X, rngs, average)[:3] for _ in range(3)]
         return metrics, arrays(model, optimizer, rngs, average)
 
     ours = train(early)

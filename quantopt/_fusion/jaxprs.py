@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -17,6 +18,8 @@ Atom: TypeAlias = core.Var | core.Literal
 Equation: TypeAlias = core.JaxprEqn
 Run = Callable[[Equation, list[Any]], Sequence[Any]]
 """Takes an equation and the values of its inputs, and returns those of its outputs."""
+InputsOf = Callable[[Equation], Iterable[Any]]
+_INVARS = operator.attrgetter("invars")
 
 VIEWS = ("transpose", "sharding_constraint", "copy")
 """The primitives that change no value."""
@@ -70,19 +73,19 @@ class Graph:
         """Returns the equations that read ``atom``, once for each time that they do."""
         return self._readers.get(atom, []) if isinstance(atom, core.Var) else []
 
-    def needed_for(self, outputs: Iterable[Any]) -> set[core.Var]:
+    def needed_for(self, outputs: Iterable[Any], inputs_of: InputsOf = _INVARS) -> set[core.Var]:
         """Returns the variables that ``outputs`` or a side effect depend on."""
         needed = variables(outputs)
         for eqn in reversed(self.jaxpr.eqns):
             if has_effects(eqn) or not needed.isdisjoint(eqn.outvars):
-                needed |= variables(eqn.invars)
+                needed |= variables(inputs_of(eqn))
         return needed
 
-    def dependent_on(self, inputs: Iterable[Any]) -> set[core.Var]:
+    def dependent_on(self, inputs: Iterable[Any], inputs_of: InputsOf = _INVARS) -> set[core.Var]:
         """Returns ``inputs``, and the variables that depend on them."""
         found = variables(inputs)
         for eqn in self.jaxpr.eqns:
-            if reads(eqn.invars, found):
+            if reads(inputs_of(eqn), found):
                 found.update(eqn.outvars)
         return found
 
@@ -133,7 +136,7 @@ class Evaluation:
         self.values.update(zip(jaxpr.invars, inputs, strict=False))
         self.run, self._graph = run, graph
         self._order = {eqn: i for i, eqn in enumerate(jaxpr.eqns)}
-        self._effects = list(filter(has_effects, jaxpr.eqns))
+        self._effects = set(filter(has_effects, jaxpr.eqns))
 
     def get(self, atoms: Sequence[Any], also: Iterable[Equation] = ()) -> list[Any]:
         """Returns the values of variables and literals, and runs the equations in ``also``."""
@@ -145,6 +148,7 @@ class Evaluation:
             if eqn is not None and eqn not in due and atom not in self.values:
                 due.add(eqn)
                 waiting += eqn.invars
+        self._effects -= due
         for eqn in sorted(due, key=self._order.__getitem__):
             # Errors and profiles keep pointing at the user's code.
             names = source_info_util.current_name_stack() + eqn.source_info.name_stack
@@ -155,9 +159,8 @@ class Evaluation:
         return self._read(atoms)
 
     def finish(self, atoms: Sequence[Any], also: Iterable[Equation] = ()) -> list[Any]:
-        """Like :meth:`get`. The first call also runs every side effect."""
-        effects, self._effects = self._effects, []
-        return self.get(atoms, [*also, *effects])
+        """Like :meth:`get`. It also runs every side effect that has not run yet."""
+        return self.get(atoms, [*also, *self._effects])
 
     def forget(self, forgotten: set[core.Var]) -> None:
         """Has these computed anew."""

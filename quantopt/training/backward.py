@@ -13,6 +13,7 @@ import optax
 
 from quantopt._engine import checks
 from quantopt._fusion.backward.plan import Schedule
+from quantopt._fusion.backward.reasons import warn_of_waiting
 from quantopt._fusion.backward.run import run
 from quantopt._trees import Flat, short_name
 from quantopt.training.explain import BackwardPlan, LeafTiming
@@ -26,11 +27,13 @@ class Metrics(NamedTuple):
         loss: What ``loss_fn`` returned, before the step.
         aux: Its second result, or ``None``.
         grad_norm: The gradients' global norm, before clipping and without any ``loss_scale``.
+        update_norm: The updates' global norm before any rounding, or ``None`` if not asked for.
     """
 
     loss: jax.Array
     aux: Any
     grad_norm: jax.Array
+    update_norm: jax.Array | None = None
 
 
 def loss_and_aux(result: Any, has_aux: bool) -> tuple[jax.Array, Any]:
@@ -59,13 +62,16 @@ class BackwardStep:
     loss_fn: Callable[..., Any]
     tx: optax.GradientTransformation
     has_aux: bool
+    update_norm: bool
 
     def _schedule(self, params: Any, state: Any, args: Sequence[Any], extra: Any) -> Schedule:
         def loss(params: optax.Params) -> tuple[jax.Array, Any]:
             return loss_and_aux(self.loss_fn(params, *args), self.has_aux)
 
         check_not_for_loss(self.loss_fn, extra)
-        return Schedule(loss, params, lambda g: rewrite_of(self.tx, (g, state, params), extra))
+        return Schedule(
+            loss, params, lambda g: rewrite_of(self.tx, (g, state, params), extra), self.update_norm
+        )
 
     def __call__(
         self, params: optax.Params, state: optax.OptState, *args: Any, **extra: Any
@@ -76,9 +82,12 @@ class BackwardStep:
                 "step_in_backward saves memory only under jit, with the parameters and the state "
                 "donated. Call jax.jit(step, donate_argnums=(0, 1))."
             )
-        new = run(self._schedule(params, state, args, extra), params)
-        norm = jnp.sqrt(new.squares) / checks.loss_scale(extra.get("loss_scale"))
-        return new.params, new.state, Metrics(*new.values, norm)
+        schedule = self._schedule(params, state, args, extra)
+        grads = [grad.aval for grad in schedule.backward.grads]
+        warn_of_waiting(grads, [route.reason for route in schedule.routes])
+        new = run(schedule, params)
+        norm = new.grad_norm / checks.loss_scale(extra.get("loss_scale"))
+        return new.params, new.state, Metrics(*new.values, norm, new.update_norm)
 
     def explain(self, params: optax.Params, *args: Any, **extra: Any) -> BackwardPlan:
         """Says when each leaf is stepped, and why if that is at the end. Print the result.
@@ -94,8 +103,8 @@ class BackwardStep:
             schedule = self._schedule(params, self.tx.init(params), args, extra)
             present = (pair for pair in Flat.of(params).by_path().items() if pair[1] is not None)
             rows = (
-                LeafTiming(short_name(path), jnp.shape(param), *timing)
-                for (path, param), timing in zip(present, schedule.timings, strict=True)
+                LeafTiming(short_name(path), jnp.shape(param), route.when, route.why)
+                for (path, param), route in zip(present, schedule.routes, strict=True)
             )
             plans.append(BackwardPlan(tuple(rows), schedule.passes))
 
@@ -104,24 +113,31 @@ class BackwardStep:
 
 
 def step_in_backward(
-    loss_fn: Callable[..., Any], tx: optax.GradientTransformation, has_aux: bool = False
+    loss_fn: Callable[..., Any],
+    tx: optax.GradientTransformation,
+    has_aux: bool = False,
+    *,
+    update_norm: bool = False,
 ) -> BackwardStep:
     """Returns a train step in which the gradients never all exist at once.
 
     The result is ``step(params, state, *args, **extra) -> (params, state, metrics)``. It gives what
     ``jax.grad`` and :func:`apply_gradients` give, with the state of ``tx`` itself, but steps each
     layer as soon as its gradient exists, inside the backward scan if the layers are scanned.
-    ``args`` go to ``loss_fn`` and ``extra`` to ``tx``. ``metrics`` has ``loss``, ``aux`` and
-    ``grad_norm``. Jit it, and donate the parameters and the state.
+    ``args`` go to ``loss_fn`` and ``extra`` to ``tx``. ``metrics`` has ``loss``, ``aux``,
+    ``grad_norm`` and ``update_norm``. Jit it, and donate the parameters and the state.
 
-    :func:`clip_by_global_norm` and :func:`apply_if_finite` stay exact, at the price of a second
-    backward pass. A leaf that cannot be stepped early is stepped at the end:
-    ``print(step.explain(params, *args))`` says which and why.
+    Paged state comes to the device a layer at a time. Under :func:`accumulate`, each layer's
+    gradient is added to the accumulator instead. :func:`clip_by_global_norm` and
+    :func:`apply_if_finite` stay exact. They cost a second backward pass, unless they stand inside
+    ``accumulate``. A leaf that cannot be stepped early is stepped at the end, with a warning if
+    such leaves are over a tenth of the model: ``print(step.explain(params, *args))`` says which.
 
     Args:
         loss_fn: Takes the parameters and ``args``, and returns a scalar.
         tx: Any transformation. Only leaves that a quantopt optimizer ends can be stepped early.
         has_aux: ``loss_fn`` returns a pair of the loss and anything else.
+        update_norm: Also find the global norm of the updates, without ever holding them all.
 
     Examples:
         >>> def loss_fn(layers, x):
@@ -140,5 +156,5 @@ def step_in_backward(
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of the parameters, got {loss_fn!r}.")
     checks.transformation("tx", tx)
-    checks.flags(has_aux=has_aux)
-    return BackwardStep(loss_fn, tx, has_aux)
+    checks.flags(has_aux=has_aux, update_norm=update_norm)
+    return BackwardStep(loss_fn, tx, has_aux, update_norm)

@@ -143,15 +143,28 @@ def test_16_bit_weights(last):
             optax.chain(optax.snapshot("norm", optax.tree.norm), quantopt.sgd(1.0)),
             "optax.snapshot needs",
         ),
-        (clipped(quantopt.accumulate(quantopt.sgd(1.0), 1)), "quantopt.accumulate needs"),
+        (optax.MultiSteps(quantopt.sgd(1.0), 1), "optax.MultiSteps needs"),
+        (optax.apply_if_finite(quantopt.sgd(1.0), 1), "optax.apply_if_finite needs"),
+        (quantopt.accumulate(optax.sgd(1.0), 1, codec="8bit"), "no quantopt optimizer"),
         (clipped(quantopt.lamb(0.1)), "its optimizer takes several passes"),
         (optax.sgd(1.0, 0.9), "no quantopt optimizer"),
         (quantopt.sgd(1.0, 0.9, codec=quantopt.Blockwise(block_size=None)), "span several layers"),
     ],
-    ids=["optax clipping", "snapshot", "accumulate", "lamb", "optax", "one scale"],
+    ids=[
+        "optax clipping",
+        "snapshot",
+        "multisteps",
+        "finite",
+        "accumulate",
+        "lamb",
+        "optax",
+        "one scale",
+    ],
 )
 def test_what_cannot_be_stepped_early_is_stepped_at_the_end(tx, why):
-    plan = compare(scanned, tx, PARAMS)
+    with pytest.warns(RuntimeWarning, match=rf"must hold [\d.e-]+ GB.*{why}") as seen:
+        plan = compare(scanned, tx, PARAMS)
+    assert sum("must hold" in str(each.message) for each in seen) == 1
     assert (plan.leaves[-1].when, plan.passes) == (END, 1) and why in plan.leaves[-1].why
 
 
@@ -166,6 +179,21 @@ def test_what_cannot_be_stepped_early_is_stepped_at_the_end(tx, why):
 def test_it_explains_a_model_that_hides_its_scan(loss, why):
     plan = quantopt.step_in_backward(loss, quantopt.lion8bit(0.1)).explain(PARAMS, X)
     assert plan.leaves[-1].when == END and why in plan.leaves[-1].why
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_tied_and_frozen_weights_give_no_warning():
+    params = PARAMS | {"layers": jax.tree.map(lambda x: x[:1], PARAMS["layers"])}
+    assert compare(tied, quantopt.lion8bit(0.1), params).leaves[0].when == END
+    groups = {"embed": quantopt.sgd8bit(0.1, 0.9), "layers": optax.set_to_zero()}
+    tx = clipped(optax.partition(groups, {name: name for name in PARAMS}))
+    assert [leaf.when for leaf in compare(scanned, tx, PARAMS).leaves] == [READY, "never", "never"]
+
+
+def test_paged_layers_must_lie_along_the_first_axis():
+    loss, params = linen(1)
+    with pytest.warns(RuntimeWarning, match="Stack the layers along axis 0"):
+        compare(loss, quantopt.sgd8bit(0.1, 0.9, paged=True), params)
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
@@ -186,9 +214,17 @@ def test_on_a_mesh_with_groups_and_a_loss_scale(kind):
     assert plan.leaves[-1].when == IN_SCAN
 
 
-@pytest.mark.parametrize("clips", [False, True])
+WRAPPERS = {
+    "bare": lambda tx: tx,
+    "clipped": clipped,
+    "accumulated": lambda tx: quantopt.accumulate(clipped(tx), 4, accumulator_dtype="bfloat16"),
+    "averaged": lambda tx: quantopt.ema_weights(tx, 0.999),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("stacked", [True, False])
-def test_the_gradients_never_all_exist(stacked, clips):
+def test_the_gradients_never_all_exist(stacked, wrapper):
     tx, shape = quantopt.adamw8bit(1e-3), jax.ShapeDtypeStruct
     one = {"w": shape((256, 256), "float32"), "b": shape((256,), "float32")}
     params = [one] * 24
@@ -197,7 +233,7 @@ def test_the_gradients_never_all_exist(stacked, clips):
             "embed": one["w"],
             "layers": jax.tree.map(lambda x: x.update(shape=(24, *x.shape)), one),
         }
-    tx = clipped(tx) if clips else tx
+    tx = WRAPPERS[wrapper](tx)
     loss = (lambda p, x: scanned(p, x, jax.checkpoint(layer))) if stacked else unrolled
     step = jax.jit(quantopt.step_in_backward(loss, tx), donate_argnums=(0, 1))
     lowered = step.lower(params, jax.eval_shape(tx.init, params), shape((2, 256), "float32"))

@@ -1,4 +1,4 @@
-"""Decides when each leaf can be stepped during a backward pass."""
+"""Decides when each leaf's gradient can be used up during a backward pass."""
 
 from __future__ import annotations
 
@@ -10,52 +10,77 @@ import jax
 from jax.extend import core
 
 from quantopt._fusion import facts, jaxprs, match, origins
+from quantopt._fusion.backward import reasons
+from quantopt._fusion.backward.reasons import Reason
 from quantopt._fusion.backward.trace import BackwardPass, Loss
 from quantopt._fusion.gradients import Scale, Totals, totals_of
 from quantopt._fusion.jaxprs import Equation, Graph
-from quantopt._fusion.primitive import as_operands, operation_of
+from quantopt._fusion.primitive import as_operands, operation_of, results_of
 from quantopt._fusion.rewrite import Rewrite
+from quantopt._fusion.step import Step
 from quantopt._trees import Flat, as_float_array
+from quantopt.ops import paging
+from quantopt.ops.operands import Operands
 
 IN_SCAN, WHEN_READY, AT_END = "layer by layer", "when its gradient is ready", "at the end"
-
-_NEEDS_ALL = {
-    "optax.clip_by_global_norm": "optax.clip_by_global_norm needs every gradient first; "
-    "quantopt's does not",
-    "quantopt.optimizer": "its optimizer takes several passes over its whole gradient",
-}
+NEVER = "never"
 
 
-class Timing(NamedTuple):
-    """When a parameter is stepped, and if that is at the end, why."""
+class Route(NamedTuple):
+    """What becomes of one leaf's gradient.
+
+    Attributes:
+        when: When it is used up.
+        first: The step that does so early. It moves the weight, or else adds to an accumulator.
+        second: The step that then moves the weight, if it is to read that accumulator as stored.
+        reason: Why it waits for the end.
+    """
 
     when: str
-    why: str = ""
+    first: Equation | None = None
+    second: Equation | None = None
+    reason: Reason | None = None
+
+    @property
+    def why(self) -> str:
+        """The remark for a table."""
+        if self.first is not None and self.first.params["op"].gathers:
+            return "its gradient is added to the accumulator"
+        return "it is frozen" if self.when == NEVER else self.reason.why if self.reason else ""
+
+
+def operands_of(step: Equation) -> Operands:
+    """Returns the variables that a step reads."""
+    return as_operands(step, step.invars)[0]
 
 
 class Schedule:
     """Traces a loss's gradient and an update apart, and sees where they can be interleaved.
 
-    A leaf can go early if its kernel moves the weight, and if nothing else reads its gradient but
-    a sum of squares or a check of finiteness. Those totals then take a backward pass of their own.
-    Leaves are numbered as by ``jax.tree.leaves``.
+    A leaf can go early if one step moves its weight or adds to its accumulator, and if nothing else
+    reads its gradient but a sum of squares or a check of finiteness. If that step needs those
+    totals, they take a backward pass of their own. Leaves are numbered as by ``jax.tree.leaves``.
 
     Args:
         loss: A function of the parameters.
         params: The parameters.
         rewrite_for: Plans the update, given the shapes of the gradients.
+        measures: Whether to find the norm of the updates.
 
     Attributes:
         backward: The loss's backward pass.
         update: Takes the gradients and then the totals of each. It returns the leaves of the new
-            parameters and of the new state.
-        out_tree: The structure of those two.
+            parameters, those of the new state, and any norm.
+        out_tree: The structure of those three.
         stacks: The leaves whose gradients a scan gives.
-        timings: The decision for each leaf.
+        routes: The decision for each leaf.
+        averages: The steps that need no gradient, as those of ``ema_weights`` do not.
         passes: The number of backward passes.
     """
 
-    def __init__(self, loss: Loss, params: Any, rewrite_for: Callable[[Any], Rewrite]) -> None:
+    def __init__(
+        self, loss: Loss, params: Any, rewrite_for: Callable[[Any], Rewrite], measures: bool
+    ) -> None:
         present = {path: p for path, p in Flat.of(params).by_path().items() if p is not None}
         for path, param in present.items():
             as_float_array(path, param, "parameter")
@@ -66,56 +91,61 @@ class Schedule:
         def apply(grads: Any, known: list[Totals]) -> Any:
             for grad, totals in zip(jax.tree.leaves(grads), known, strict=True):
                 facts.add(grad, totals)
-            return dataclasses.replace(rewrite, arguments=(grads, *rewrite.arguments[1:])).apply()
+            given = dataclasses.replace(rewrite, arguments=(grads, *rewrite.arguments[1:]))
+            return given.apply_and_measure() if measures else (*given.apply(), None)
 
         totals = [Totals(*totals_of.trace(aval).jaxpr.out_avals) for aval in avals]
         jaxpr, shapes = jax.make_jaxpr(apply, return_shape=True)(rewrite.arguments[0], totals)
         self.update, self.out_tree = Graph(jaxpr), jax.tree.structure(shapes)
         self.stacks = {n: found for n in range(len(avals)) if (found := self.backward.stack(n))}
 
-        self._live = self.update.needed_for(jaxpr.outvars)
+        self._live = self.update.needed_for(jaxpr.outvars, _true_inputs)
         self._outputs = jaxprs.variables(jaxpr.outvars)
-        self._late = self.update.dependent_on(jaxpr.invars[: len(avals)])
-        self._reduced = self.update.dependent_on(jaxpr.invars[len(avals) :])
+        self._late = self.update.dependent_on(jaxpr.invars[: len(avals)], _true_inputs)
+        self._reduced = self.update.dependent_on(jaxpr.invars[len(avals) :], _true_inputs)
         steps = match.steps_by_leaf(rewrite.plan.traced)
-        self.timings = [
-            self._timing(n, match.why_not_in_place(rewrite.plan, path, steps[path]))
+        self.routes = [
+            self._route(n, match.why_not_in_place(rewrite.plan, path, steps[path]))
             for n, path in enumerate(present)
         ]
-        early = (n for n, timing in enumerate(self.timings) if timing.when != AT_END)
-        self.passes = 2 if any(self._reads(n, self._reduced) for n in early) else 1
+        of_gradients = self._late | self._reduced
+        self.averages = [
+            eqn
+            for eqn in filter(_is_step, jaxpr.eqns)
+            if jaxprs.reads(eqn.outvars, self._live)
+            and not eqn.params["op"].wanted
+            and not jaxprs.reads(eqn.outvars, of_gradients)
+        ]
+        early = (route.first for route in self.routes if route.first)
+        self.passes = 2 if any(_reads(step, self._reduced) for step in early) else 1
 
-    def step_of(self, leaf: int) -> Equation:
-        """Returns the step of a leaf that goes early."""
-        eqn = self.update.source(self.update.jaxpr.outvars[leaf])
-        assert eqn is not None
-        return eqn
+    def _route(self, leaf: int, why_not_in_place: str) -> Route:
+        grad, second = self.update.jaxpr.invars[leaf], None
+        readers = self._live_readers(grad)
+        if not readers and grad not in self._outputs:
+            return Route(NEVER)
+        last = self.update.source(self.update.jaxpr.outvars[leaf])
+        first = next(filter(_gathers, readers), None)
+        if first is None:
+            first, reason = last, self._not_alone(grad, last, why_not_in_place)
+        elif not (reason := self._not_alone(grad, first)) and _is_stored_away(first):
+            second = last
+            reason = self._not_alone(results_of(first).update, second, why_not_in_place)
+        if reason := reason or self._obstacle(leaf, first):
+            return Route(AT_END, reason=reason)
+        return Route(IN_SCAN if leaf in self.stacks else WHEN_READY, first, second)
 
-    def _reads(self, leaf: int, among: set[core.Var]) -> bool:
-        """Whether a leaf's step reads any of these, besides its gradient."""
-        x, _ = as_operands(self.step_of(leaf), self.step_of(leaf).invars)
-        return jaxprs.reads(jax.tree.leaves(x._replace(grad=None)), among)
-
-    def _timing(self, leaf: int, why_not_in_place: str) -> Timing:
-        if why := why_not_in_place or self._obstacle_in_update(leaf) or self._obstacle(leaf):
-            return Timing(AT_END, why)
-        return Timing(IN_SCAN if leaf in self.stacks else WHEN_READY)
-
-    def _obstacle_in_update(self, leaf: int) -> str:
-        step, grad = self.step_of(leaf), self.update.jaxpr.invars[leaf]
-        if readers := [eqn for eqn in self._live_readers(grad) if eqn is not step]:
-            name = origins.transformation_of(readers[0])
-            return _NEEDS_ALL.get(name, f"{name} needs its whole gradient")
-        if grad in self._outputs or as_operands(step, step.invars)[0].grad is not grad:
-            return "another transformation keeps or replaces its whole gradient"
-        if self._reads(leaf, self._late):
-            return "its step depends on the whole gradients of other leaves"
-        if self._reads(leaf, self._reduced) and not self.backward.can_repeat:
-            return (
-                "clipping or apply_if_finite needs a second backward pass, which would repeat a "
-                "side effect of the loss, such as a callback or a write to a ref"
-            )
-        return ""
+    def _not_alone(self, grad: Any, step: Any, why_not_in_place: str = "") -> Reason | None:
+        """Returns a reason, unless ``step`` is in place and is all that reads this gradient."""
+        others = [eqn for eqn in self._live_readers(grad) if not _is_step(eqn)]
+        if others and why_not_in_place != reasons.NOT_OURS.why:
+            return reasons.read_by(origins.transformation_of(others[0]))
+        if why_not_in_place:
+            return reasons.not_in_place(why_not_in_place)
+        if others := [eqn for eqn in self._live_readers(grad) if eqn is not step]:
+            return reasons.read_by(origins.transformation_of(others[0]))
+        is_alone = operands_of(step).grad is grad and grad not in self._outputs
+        return None if is_alone else reasons.REPLACED
 
     def _live_readers(self, grad: Any) -> list[Equation]:
         """Looks past clipping, which is not the cause if its result is written out."""
@@ -133,14 +163,43 @@ class Schedule:
             or [eqn]
         ]
 
-    def _obstacle(self, leaf: int) -> str:
-        """Returns why a leaf that the update would let go early cannot."""
+    def _obstacle(self, leaf: int, step: Any) -> Reason | None:
+        """Returns why the one step that reads a gradient cannot run as soon as that exists."""
+        if _reads(step, self._late):
+            return reasons.AFTER_OTHERS
+        if _reads(step, self._reduced) and not self.backward.can_repeat:
+            return reasons.SIDE_EFFECT
         if leaf not in self.stacks:
             return self.backward.obstacle(leaf)
-        step = self.step_of(leaf)
-        x, _ = as_operands(step, [atom.aval for atom in step.invars])
-        if step.params["op"].paged:
-            return "its state is paged, a whole leaf at a time"
-        if x.metas and x.layout.axis <= self.stacks[leaf].axis:
-            return "its blocks of codes span several layers"
-        return ""
+        x, axis = _types_of(step), self.stacks[leaf].axis
+        if x.metas and x.layout.axis <= axis:
+            return reasons.WIDE_BLOCKS
+        return reasons.PAGED_ACROSS if axis and step.params["op"].paged else None
+
+
+def _true_inputs(eqn: Equation) -> list[Any]:
+    """Leaves out the paged state that a step only waits for, since a backward pass reorders it."""
+    return jax.tree.leaves(operands_of(eqn)) if _is_step(eqn) else list(eqn.invars)
+
+
+def _is_step(eqn: Equation) -> bool:
+    return isinstance(operation_of(eqn), Step)
+
+
+def _gathers(eqn: Equation) -> bool:
+    return _is_step(eqn) and eqn.params["op"].gathers
+
+
+def _types_of(step: Equation) -> Any:
+    return jax.tree.map(lambda atom: atom.aval, operands_of(step))
+
+
+def _is_stored_away(gather: Equation) -> bool:
+    """Whether it would take memory to see an accumulator as floats on the device."""
+    x = _types_of(gather)
+    return bool(x.metas) or x.moments[0].memory_space == paging.Space.Host
+
+
+def _reads(step: Equation, among: set[core.Var]) -> bool:
+    """Whether a step reads any of these, besides its gradient."""
+    return jaxprs.reads(jax.tree.leaves(operands_of(step).without_grad()), among)

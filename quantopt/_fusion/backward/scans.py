@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,20 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
+from jax.tree_util import KeyPath
 
+from quantopt._fusion import streaming
 from quantopt._fusion.backward.trace import Stack, counts_of, order_of
 from quantopt._fusion.gradients import Totals, totals_of
+from quantopt._fusion.primitive import bind
 from quantopt._fusion.rounding import Stepped
 from quantopt._fusion.step import Step
+from quantopt.ops import paging
 from quantopt.ops.operands import Operands
-from quantopt.ops.ordering import barrier
+from quantopt.ops.ordering import barrier, hold_back
 
 
-class StackStep(NamedTuple):
-    """A stack's step, and the operands of the whole stack but for its gradient."""
+class LeafStep(NamedTuple):
+    """A leaf's step, the operands of the whole leaf but for its gradient, and its path."""
 
     step: Step
     x: Operands
+    path: KeyPath
 
 
 class Scanned(NamedTuple):
@@ -34,7 +38,7 @@ class Scanned(NamedTuple):
     stepped: dict[int, Stepped]
 
 
-def run_scan(stacks: dict[int, Stack], steps: dict[int, StackStep], operands: list[Any]) -> Scanned:
+def run_scan(stacks: dict[int, Stack], steps: dict[int, LeafStep], operands: list[Any]) -> Scanned:
     """Runs a backward scan, but reduces each layer's gradient where it would stack them.
 
     Args:
@@ -46,70 +50,60 @@ def run_scan(stacks: dict[int, Stack], steps: dict[int, StackStep], operands: li
     scan = next(iter(stacks.values())).scan
     consts, carries = counts_of(scan)
     first = consts + carries
-    taken = {n for leaf in steps for n in stacks[leaf].inputs}
+    moved = [leaf for leaf, each in steps.items() if each.x.param is not None]
+    taken = {n for leaf in moved for n in stacks[leaf].inputs}
     others = {n: x for n, x in enumerate(operands) if n >= first and n not in taken}
     reduced = {stack.result for stack in stacks.values()}
 
-    # Only the scalars are read from outside the loop.
-    shared = {
-        leaf: StackStep(step, x.map_values(lambda _: None)) for leaf, (step, x) in steps.items()
-    }
+    reverse, length = scan.params["reverse"], scan.params["length"]
 
-    def body(carry: tuple[Any, dict[int, Stepped]], xs: Any) -> Any:
-        (state, held), (i, slices) = carry, xs
-        layers = {leaf: _layer_of(held[leaf], i, stacks[leaf].axis) for leaf in steps}
-        for leaf in steps:
-            weights = layers[leaf].param
-            slices |= {n: weights.transpose(order)[0] for n, order in stacks[leaf].inputs.items()}
+    def body(carry: tuple[jax.Array, Any, dict[int, Stepped]], slices: Any) -> Any:
+        i, state, held = carry
+        layers = {leaf: _layer_of(held[leaf], i, 1, stacks[leaf].axis) for leaf in steps}
+        weights = {leaf: layers[leaf].param for leaf in moved}
+        for leaf, layer in weights.items():
+            slices |= {n: layer.transpose(order)[0] for n, order in stacks[leaf].inputs.items()}
         inputs = *operands[:consts], *state, *(slices[n] for n in sorted(slices))
         results = core.jaxpr_as_fun(scan.params["jaxpr"])(*inputs)
         # Every read of a layer's old weights ends here. Otherwise XLA would copy their stack.
-        results, layers = barrier((results, layers))
+        results, weights = barrier((results, weights))
         grads = {leaf: _as_leaf(results[stack.result], stack) for leaf, stack in stacks.items()}
-        new = {
-            leaf: _put(held[leaf], _step(*step, layers[leaf], grads[leaf], i), i, stacks[leaf].axis)
-            for leaf, step in shared.items()
-        }
+        new, found = {}, {}
+        measured: Any = ()
+        for leaf, (step, x, path) in steps.items():
+            # An update that is measured is written out first, so only one should be at a time.
+            grad = hold_back(grads[leaf], measured)
+            start = i.astype(jnp.uint32) * np.uint32(grad.size % 2**32)
+            x = streaming.on_part(x, layers[leaf]._replace(param=weights.get(leaf)), grad, start)
+            layer = bind(step, x, (), path=path)
+            found[leaf] = layer.squares, layer.finite
+            measured = (layer.squares, layer.param) if step.writes_to_measure(x) else measured
+            layer = layer._replace(squares=None, finite=None)
+            new[leaf] = _put(held[leaf], layer, i, stacks[leaf].axis)
         stacked = [None if n in reduced else y for n, y in enumerate(results) if n >= carries]
-        return (results[:carries], new), (stacked, jax.tree.map(totals_of, grads))
+        carry = i - 1 if reverse else i + 1, results[:carries], new
+        return carry, (stacked, jax.tree.map(totals_of, grads), found)
 
-    held = {
-        leaf: Stepped(x.moments, x.metas, param=x.param, correction=x.correction)
-        for leaf, (_, x) in steps.items()
-    }
-    (state, stepped), (stacked, parts) = lax.scan(
+    # The layer's number rides in the carry too, so that a slice on the host is a plain copy.
+    held = {leaf: streaming.held_by(each.x) for leaf, each in steps.items()}
+    (_, state, stepped), (stacked, parts, found) = lax.scan(
         body,
-        (list(operands[consts:first]), held),
-        (jnp.arange(scan.params["length"], dtype=jnp.uint32), others),
-        reverse=scan.params["reverse"],
+        (jnp.int32(length - 1 if reverse else 0), list(operands[consts:first]), held),
+        others,
+        length=length,
+        reverse=reverse,
         unroll=scan.params["unroll"],
     )
+    for leaf, (squares, finite) in found.items():
+        squares, finite = jax.tree.map(jnp.sum, squares), jax.tree.map(jnp.all, finite)
+        stepped[leaf] = stepped[leaf]._replace(squares=squares, finite=finite)
     totals = {leaf: each.joined() for leaf, each in parts.items()}
     return Scanned([*state, *stacked], totals, stepped)
 
 
-# These three are jitted so that stacks of one shape share a trace.
-@functools.partial(jax.jit, static_argnums=2)
-def _layer_of(arrays: Stepped, i: jax.Array, axis: int) -> Stepped:
-    return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i, 1, axis), arrays)
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def _put(arrays: Stepped, layer: Stepped, i: jax.Array, axis: int) -> Stepped:
-    return jax.tree.map(lambda x, y: lax.dynamic_update_slice_in_dim(x, y, i, axis), arrays, layer)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _step(step: Step, whole: Operands, layer: Stepped, grad: jax.Array, i: jax.Array) -> Stepped:
-    x = whole._replace(
-        grad=grad,
-        param=layer.param,
-        moments=layer.moments,
-        metas=layer.metas,
-        correction=layer.correction,
-        seed=i * np.uint32(grad.size % 2**32) + jnp.asarray(whole.seed),
-    )
-    return step(x)
+# These are jitted so that stacks of one shape share a trace.
+_layer_of = jax.jit(paging.part_of, static_argnums=(2, 3))
+_put = jax.jit(paging.with_part, static_argnums=3)
 
 
 def _as_leaf(grad: jax.Array, stack: Stack) -> jax.Array:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from quantopt._fusion import jaxprs
+from quantopt._fusion.backward import reasons
 from quantopt._fusion.jaxprs import VIEWS, Equation, Graph
 
 Loss = Callable[[Any], tuple[jax.Array, Any]]
@@ -67,12 +70,21 @@ class BackwardPass:
         self.of_cotangent = self.graph.dependent_on(jaxpr.invars[-1:])
         self._outputs = collections.Counter(map(id, jaxpr.outvars))
         self._counts = functools.cache(counts_of)
+        self._places: dict[Any, int] = {eqn: i for i, eqn in enumerate(jaxpr.eqns)}
         self._numbers = {var: i for eqn in jaxpr.eqns for i, var in enumerate(eqn.outvars)}
         # Who reads each variable, perhaps through views, and as which of its operands.
         self._viewers: dict[Any, list[tuple[Equation, int]]] = collections.defaultdict(list)
         for eqn in jaxpr.eqns:
             for i, atom in enumerate(eqn.invars if eqn.primitive.name not in VIEWS else ()):
                 self._viewers[id(self._trace_back(atom, VIEWS)[0])].append((eqn, i))
+
+    @property
+    def forward_effects(self) -> list[Equation]:
+        """The equations of the forward pass that have side effects."""
+        forward = itertools.takewhile(
+            lambda eqn: not jaxprs.reads(eqn.invars, self.of_cotangent), self.graph.jaxpr.eqns
+        )
+        return list(filter(jaxprs.has_effects, forward))
 
     @functools.cached_property
     def can_repeat(self) -> bool:
@@ -110,22 +122,50 @@ class BackwardPass:
         inputs = {i: order for i, order in inputs.items() if order[0] == axis}
         return Stack(scan, self._numbers[var], after, axis, inputs)
 
-    def obstacle(self, leaf: int) -> str:
+    def place_of(self, eqn: Equation | None) -> int:
+        """Returns how many equations come before one."""
+        return self._places.get(eqn, 0)
+
+    def done_at(self, leaf: int) -> int:
+        """Returns the place of the last equation that computes a leaf's gradient or reads it."""
+        source = self.graph.source(self._trace_back(self.grads[leaf], (*VIEWS, _CAST))[0])
+        readers = [eqn for eqn, _ in self._viewers[id(self.graph.jaxpr.invars[leaf])]]
+        return max(map(self.place_of, [source, *readers]))
+
+    def obstacle(self, leaf: int) -> reasons.Reason | None:
         """For a leaf that is no :meth:`stack`, returns why its gradient comes late, if it does."""
-        eqn = self.graph.source(self._trace_back(self.grads[leaf], (*VIEWS, _CAST))[0])
+        var = self._trace_back(self.grads[leaf], (*VIEWS, _CAST))[0]
+        eqn = self.graph.source(var)
         if eqn is None or 0 in self.grads[leaf].aval.shape:
-            return ""
+            return None
         name = eqn.primitive.name
-        if name in ("add_any", "scan") or any(
+        if name == "add_any" or any(
             (source := self.graph.source(atom)) and source.primitive.name == "add_any"
             for atom in eqn.invars[: name == "scatter-add"]
         ):
-            return "it is used more than once, as tied weights are, and waits for its last use"
+            return reasons.SHARED
+        if name == "scan":  # Unless it is a sum over the turns, as for a loss in chunks.
+            return reasons.SHARED if self._is_stacked(var) else None
         if any(map(self._is_stacked, eqn.invars)):
-            return f"its gradient passes through {name} after the scan; do that inside the scan"
-        if jaxprs.holds(eqn, "scan"):
-            return f"its scan lies inside {name}; put that inside the scan"
-        return ""
+            return reasons.after_scan(name)
+        return (
+            reasons.scan_inside(name)
+            if jaxprs.holds(eqn, "scan") and _comes_from_a_stack(self.graph, var)
+            else None
+        )
+
+
+def _comes_from_a_stack(graph: Graph, atom: Any) -> bool:
+    """Whether a result is what a scan has stacked, at any depth of calls and branches."""
+    while (eqn := graph.source(atom)) and eqn.primitive.name in (*VIEWS, _CAST):
+        atom = eqn.invars[0]
+    if eqn is None:
+        return False
+    number = eqn.outvars.index(atom)
+    if eqn.primitive.name == "scan":
+        return number >= counts_of(eqn)[1]
+    bodies = (b for b in core.jaxprs_in_params(eqn.params) if len(b.outvars) == len(eqn.outvars))
+    return any(_comes_from_a_stack(Graph(body), body.outvars[number]) for body in bodies)
 
 
 def order_of(eqns: Sequence[Equation], rank: int) -> list[int]:
