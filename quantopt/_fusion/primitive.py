@@ -16,6 +16,8 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import KeyPath, PyTreeDef
 
+from quantopt._fusion import donation
+
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
@@ -32,6 +34,11 @@ class Operation:
             used: A tree like the results, of booleans.
         """
         return self
+
+    @property
+    def may_use_host(self) -> bool:
+        """Whether it belongs to a program that may keep arrays in host memory."""
+        return False
 
     def check(self) -> None:
         """Raises if this must not run as it stands, because only a pass could make it right."""
@@ -102,6 +109,12 @@ def _evaluate(*arrays: jax.Array, op: Operation, jaxpr: Any, **_: Any) -> list[j
     return core.jaxpr_as_fun(jaxpr)(*arrays)
 
 
+def _lower(ctx: Any, *values: Any, **params: Any) -> Any:
+    if params["op"].may_use_host:
+        donation.pair_within_memories(ctx.module_context.module)
+    return mlir.lower_fun(_evaluate, multiple_results=True)(ctx, *values, **params)
+
+
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     dense = tuple(map(ad.instantiate_zeros, tangents))
     return jax.jvp(functools.partial(_evaluate, **params), tuple(primals), dense)
@@ -124,6 +137,10 @@ class _Mapped(Operation):
     def narrowed(self, used: Any) -> Operation:
         return dataclasses.replace(self, op=self.op.narrowed(used))
 
+    @property
+    def may_use_host(self) -> bool:
+        return self.op.may_use_host
+
     def check(self) -> None:
         self.op.check()
 
@@ -140,6 +157,6 @@ quantopt_p = core.Primitive("quantopt")
 quantopt_p.multiple_results = True
 quantopt_p.def_impl(_run)
 quantopt_p.def_abstract_eval(lambda *avals, jaxpr, **_: jaxpr.out_avals)
-mlir.register_lowering(quantopt_p, mlir.lower_fun(_evaluate, multiple_results=True))
+mlir.register_lowering(quantopt_p, _lower)
 ad.primitive_jvps[quantopt_p] = _jvp
 batching.primitive_batchers[quantopt_p] = _batch
