@@ -7,10 +7,12 @@ from quantopt._inspect.edit_state import decode_state, map_moments
 from quantopt._inspect.explain import explain
 from quantopt._inspect.memory import memory_report
 from quantopt._inspect.shardings import state_shardings
+from quantopt._inspect.will_it_fit import will_it_fit
 from quantopt._version import __version__ as __version__
 from quantopt.clipping import clip_by_global_norm, clip_by_percentile
 from quantopt.migrate.config import from_config
 from quantopt.migrate.convert import convert_state
+from quantopt.ops.paging import PAGING_OPTIONS
 from quantopt.ops.quantized import Blockwise, QuantizedArray, dequantize, quantize
 from quantopt.optimizers.adam import adam, adam8bit, adamw, adamw8bit, scale_by_adam
 from quantopt.optimizers.adam_variants import (
@@ -40,6 +42,7 @@ from quantopt.training.master import master_weights
 from quantopt.training.quantized_state import quantize_state
 
 __all__ = [
+    "PAGING_OPTIONS",
     "Blockwise",
     "QuantizedArray",
     "accumulate",
@@ -99,4 +102,5 @@ __all__ = [
     "state_shardings",
     "step_in_backward",
     "trace",
+    "will_it_fit",
 ]

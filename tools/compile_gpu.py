@@ -9,12 +9,14 @@ from __future__ import annotations
 import gpu_kernels  # isort: skip
 
 import argparse
+import dataclasses
 import functools
 import itertools
 import re
 import subprocess
 import sys
 import time
+import unittest.mock
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -27,20 +29,13 @@ import kernel_cases
 import llama
 import numpy as np
 import optax
+import will_it_fit
+from gpu_kernels import place
 from recipes import RECIPES, TRAINERS, nbytes
-from targets import (
-    CARDS,
-    Card,
-    aimed_at,
-    compile_donated,
-    mesh_of,
-    peak_of,
-    place,
-    require_compiler,
-)
 
 import quantopt
-from quantopt.ops import backends, paging, rules
+from quantopt._inspect.cards import CARDS, Card, aimed_at, mesh_of, require_compiler
+from quantopt.ops import backends, rules
 from quantopt.ops.backends import samples, xla
 from quantopt.ops.backends.base import Backend
 from quantopt.ops.operands import Operands
@@ -54,7 +49,7 @@ Check = tuple[str, str, Callable[[], str]]
 Spec = jax.ShapeDtypeStruct
 COUNTED = [(4096, 4096), (50257, 768), (768, 50257)]
 LAYER = [(1024, 3072), (1024, 1024), (1024, 4096), (4096, 1024), (1024,), (1024,)]
-H100, T4 = CARDS["H100"], CARDS["T4"]
+H100 = CARDS["H100"]
 
 
 def require(holds: bool, figures: str) -> str:
@@ -64,20 +59,15 @@ def require(holds: bool, figures: str) -> str:
     return figures
 
 
-def compile_step(card: Card, tx: Any, params: Any, paged: bool = False) -> Any:
+def compile_step(card: str, tx: Any, params: Any) -> Any:
     """Compiles a donated ``update`` and ``apply_updates``."""
 
     def step(params: Any, state: Any, grads: Any) -> Any:
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    state = jax.tree.map(
-        lambda x: place(card, x, "pinned_host" if paged and paging.is_paged(x) else "device"),
-        jax.eval_shape(tx.init, params),
-    )
-    params = place(card, params)
-    with aimed_at(card):
-        return jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
+    arguments = params, jax.eval_shape(tx.init, params), params
+    return will_it_fit.quietly(jax.jit(step, donate_argnums=(0, 1)), arguments, card).compiled
 
 
 def emulated(sample: bool) -> Iterator[Check]:
@@ -175,7 +165,7 @@ def through_xla(sample: bool) -> Iterator[Check]:
 
     def check(shape: tuple[int, ...]) -> str:
         param = Spec(shape, jnp.float32)
-        compiled = compile_step(T4, quantopt.adamw8bit(1e-3, backend="xla"), param)
+        compiled = compile_step("T4", quantopt.adamw8bit(1e-3, backend="xla"), param)
         traffic = hlo_traffic.count(compiled.as_text())
         temporaries = compiled.memory_analysis().temp_size_in_bytes / 1e6
         figures = f"{traffic.launches} launches, {traffic.nbytes / param.size:.1f} bytes a value"
@@ -200,7 +190,7 @@ def in_place(sample: bool) -> Iterator[Check]:
     def check_paged(recipe: str) -> str:
         layers = [Spec(shape, jnp.float32) for shape in LAYER * 4]
         params = {"a": layers, "b": layers, "c": layers[-1]}
-        compiled = compile_step(H100, quantopt.in_place(RECIPES[recipe](paged=True)), params, True)
+        compiled = compile_step("H100", quantopt.in_place(RECIPES[recipe](paged=True)), params)
         leaf = nbytes(jax.eval_shape(quantopt.adamw8bit(1.0).init, layers[2]))
         leaves = compiled.memory_analysis().temp_size_in_bytes / leaf
         return require(leaves < 2.1, f"{leaves:.2f} times the largest leaf's state")
@@ -212,10 +202,32 @@ def in_place(sample: bool) -> Iterator[Check]:
         yield "H100", f"{recipe}, paged", functools.partial(check_paged, recipe)
 
 
+def streaming(sample: bool) -> Iterator[Check]:
+    """Paged train steps of a small model, in which every transfer must be an asynchronous copy."""
+    # With chunks as small as it is, its embedding has some rows left over.
+    sizes = llama.Sizes(layers=12, width=1536, key_width=512, mlp_width=4096, vocabulary=50021)
+
+    def check(name: str, params: Any) -> str:
+        with unittest.mock.patch("quantopt.ops.chunks.MOST_VALUES", 1 << 23):
+            fit = will_it_fit.recipes()[name].fit("RTX4090", params, 1024)
+        copies, faults = hlo_traffic.transfers(fit.compiled.as_text(), most=4 << 23)
+        figures = f"{copies} copies, {fit.card.state} bytes of state on the card, faults: {faults}"
+        return require(copies > 0 and not faults and fit.card.state < 1 << 20, figures)
+
+    tied = {name: leaf for name, leaf in sizes.shapes().items() if name != "out"}
+    models = {"scanned": sizes.shapes(), "tied": tied, "unrolled": sizes.unrolled_shapes()}
+    models["one layer"] = dataclasses.replace(sizes, layers=1).shapes()
+    # The metadata of its gains could be taken for that of floats, so each step checks them.
+    models["wide"] = dataclasses.replace(sizes, layers=2, width=8192, vocabulary=256).shapes()
+    cases = list(itertools.product(["paged_ema", "paged", "paged_twice"], models))
+    for name, model in cases[:1] if sample else cases:
+        yield "RTX4090", f"{name}, {model}", functools.partial(check, name, models[model])
+
+
 def large_model(sample: bool) -> Iterator[Check]:
     """The time to compile a step over the 8B model's leaves, with its layers unrolled."""
 
-    def compile_time(card: Card, backend: Any) -> str:
+    def compile_time(card: str, backend: Any) -> str:
         seconds = []
         for tx in optax.adamw(1e-3), quantopt.adamw8bit(1e-3, backend=backend):
             start = time.perf_counter()
@@ -224,7 +236,7 @@ def large_model(sample: bool) -> Iterator[Check]:
         return f"{seconds[1]:.0f} s, {seconds[1] / seconds[0]:.1f} times Optax's"
 
     for name, backend in () if sample else (("H100", "auto"), ("T4", "xla")):
-        yield name, f"291 leaves, {backend}", functools.partial(compile_time, CARDS[name], backend)
+        yield name, f"291 leaves, {backend}", functools.partial(compile_time, name, backend)
 
 
 def finetune(sample: bool) -> Iterator[Check]:
@@ -247,7 +259,8 @@ def finetune(sample: bool) -> Iterator[Check]:
                 return model, optimizer, loss
 
             held = jax.eval_shape(functools.partial(recipe.start, graph), nnx.as_pure(shapes))
-            peaks.append(peak_of(compile_donated(H100, step, (*held, Spec((1, 257), jnp.int32)))))
+            arguments = *held, Spec((1, 257), jnp.int32)
+            peaks.append(will_it_fit.quietly(step, arguments, "H100").card.total)
         return f"{peaks[0] / 1e6:.0f} MB, {peaks[0] / peaks[1]:.1%} of Optax's in float32"
 
     if not sample:
@@ -261,6 +274,7 @@ _SECTIONS = (
     sharded,
     through_xla,
     in_place,
+    streaming,
     large_model,
     finetune,
 )
@@ -279,7 +293,7 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)
     warnings.filterwarnings("ignore", "quantopt steps through XLA")
-    require_compiler()
+    require_compiler(H100)
 
     print(f"JAX {jax.__version__}")
     failures = 0

@@ -18,8 +18,8 @@ os.environ |= {"MOSAIC_GPU_DUMP_TO": _DUMP.name, "MOSAIC_GPU_DUMP_PTX": "1"}
 import jax  # noqa: E402
 import numpy as np  # noqa: E402
 import ptx  # noqa: E402
-from targets import Card, aimed_at, place  # noqa: E402
 
+from quantopt._inspect.cards import Card, aimed_at, sharding_on  # noqa: E402
 from quantopt.ops import backends  # noqa: E402
 from quantopt.ops.backends import mosaic_gpu  # noqa: E402
 from quantopt.ops.backends.base import Backend, Target  # noqa: E402
@@ -28,6 +28,12 @@ from quantopt.ops.operands import Operands, Results  # noqa: E402
 from quantopt.ops.step import StepSpec  # noqa: E402
 
 _THREADS = 128
+
+
+def place(card: Card, tree: Any) -> Any:
+    """Returns the shapes of ``tree``, on the card."""
+    placed = sharding_on(card)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed), tree)
 
 
 def target_of(card: Card) -> Target:

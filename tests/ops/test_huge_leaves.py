@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from kernel_cases import huge_steps
-from targets import CARDS, aimed_at
 
+from quantopt._inspect.cards import CARDS, aimed_at
 from quantopt.ops.backends import mosaic_gpu, tpu, triton
 from quantopt.ops.backends.base import GPU_KERNEL, Target
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_mesh
 from kernel_cases import QUICK, RULES, assert_agrees_with_xla, sample_of
-from targets import CARDS, aimed_at
 
 import quantopt
+from quantopt._inspect.cards import CARDS, aimed_at
 from quantopt.ops import call
 from quantopt.ops.backends import mosaic_gpu
 from quantopt.ops.backends.base import GPU_KERNEL, Target

@@ -1,0 +1,263 @@
+"""Compiles a train step, and says how much memory it takes on the card and on the host."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import math
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import KeyPath, keystr
+
+from quantopt._fusion.paged_inputs import paged_inputs
+from quantopt._inspect import cards
+from quantopt.ops import paging
+from quantopt.report import format_table
+
+_HOST = "pinned_host"
+_USUAL_SHARE, _GREATEST_SHARE = 0.75, 0.95  # Of a card. CUDA itself needs the rest.
+_USUAL_PINNED = 64 << 30
+_WITHOUT_KERNEL = (
+    "This counts XLA's steps in place of the kernel's, which take a little less. A process can "
+    "compile the kernel for only one generation of cards, so use a new one for the exact figure."
+)
+
+
+class Peak(NamedTuple):
+    """The most bytes that a step holds in one memory. ``rest`` is mostly activations."""
+
+    weights: int
+    state: int
+    rest: int
+
+    @property
+    def total(self) -> int:
+        """All three together."""
+        return sum(self)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Fit:
+    """What :func:`~quantopt.will_it_fit` returns.
+
+    Attributes:
+        device: The kind of device.
+        limit: The bytes of it that JAX can have.
+        card: The peak on each device.
+        host: The peak in pinned host memory, for each device.
+        options: The ``compiler_options`` that the step needs.
+        variables: The environment variables that it needs, set before JAX starts.
+        notes: Anything else to know.
+        compiled: The compiled step, to look into.
+    """
+
+    device: str
+    limit: int
+    card: Peak
+    host: Peak
+    options: dict[str, Any]
+    variables: dict[str, str]
+    notes: tuple[str, ...]
+    compiled: Any
+
+    @property
+    def fits(self) -> bool:
+        """Whether the peak on the device is within its limit."""
+        return self.card.total <= self.limit
+
+    def __repr__(self) -> str:
+        rows = [("GB", "weights", "optimizer state", "the rest", "peak")]
+        for name, peak in (self.device, self.card), ("host", self.host):
+            rows.append((name, *(f"{size / 1e9:.2f}" for size in (*peak, peak.total))))  # type: ignore[arg-type]
+        verdict = "fits" if self.fits else "does not fit"
+        lines = [f"By the compiler's count, it {verdict} in the {self.limit / 1e9:.2f} GB at hand."]
+        if self.options:
+            lines.append("It needs jax.jit(..., compiler_options=quantopt.PAGING_OPTIONS).")
+        lines += [
+            f"It needs {name}={value} in the environment." for name, value in self.variables.items()
+        ]
+        return "\n".join([*format_table(rows), *lines, *self.notes])
+
+
+def will_it_fit(step: Callable[..., Any], *args: Any, card: str | None = None) -> Fit:
+    """Prints and returns the peak memory of a train step, without running it.
+
+    The figures are the compiler's count. They are split into the weights that the step returns, the
+    optimizer's state, and the rest. Paged state is counted on the host, even if you pass shapes.
+    The result has them as ``card`` and ``host``, in bytes, and the verdict as ``fits``.
+
+    Args:
+        step: Any train step. If it is jitted, by JAX or NNX, it is counted with the arguments that
+            it donates. Otherwise it is jitted with all of them donated.
+        *args: Its arguments: arrays, or their shapes from ``jax.eval_shape``.
+        card: One NVIDIA card, which need not be in this machine: ``"T4"``, ``"L4"``,
+            ``"RTX 3090"``, ``"RTX 4090"``, ``"RTX 5090"``, ``"A100 40GB"``, ``"A100"`` (80 GB),
+            ``"H100"`` or ``"H200"``. By default, the step is compiled for the devices at hand.
+
+    Examples:
+        >>> tx, params = quantopt.adamw8bit(1e-3), jax.ShapeDtypeStruct((4096, 4096), jnp.float32)
+        >>> step = quantopt.step_in_backward(lambda w, x: jnp.mean((x @ w) ** 2), tx)
+        >>> state, x = jax.eval_shape(tx.init, params), jnp.ones((8, 4096))
+        >>> fit = quantopt.will_it_fit(step, params, state, x)  # doctest: +ELLIPSIS
+        GB    weights  optimizer state  the rest  peak
+        ...
+        >>> fit.fits, fit.card.weights
+        (True, 67108864)
+    """
+    if not callable(step):
+        raise TypeError(f"step must be a function, got {step!r}. Pass its arguments after it.")
+    chosen = None if card is None else cards.named(card)
+    given = _Arguments(args)
+    with cards.counting_for(chosen) if chosen else contextlib.nullcontext(True) as has_kernel:
+        with warnings.catch_warnings(action="ignore"):  # Lowering gives them again.
+            look = jax.make_jaxpr(given.flat(inspect.unwrap(step)))(*given.placed(chosen, set()))
+        shapes = given.placed(chosen, paged_inputs(look))
+        pages = any(map(_is_on_host, shapes))
+        device = None if chosen else _device_of(shapes)
+        is_gpu = device is None or device.platform == "gpu"
+        options = paging.PAGING_OPTIONS if pages and is_gpu else {}
+        compiled = given.lowered(step, shapes).compile(
+            options | (cards.OPTIONS if chosen else {}) or None
+        )
+
+    returned = {(aval.shape, aval.dtype) for aval in look.out_avals}
+    roles = [
+        "state" if is_state else "weights" if _could_be_weight(x, returned) else "rest"
+        for x, is_state in zip(shapes, given.are_state(), strict=True)
+    ]
+    used = compiled.memory_analysis()
+    on_card, on_host = (_peak(used, shapes, roles, host) for host in (False, True))
+    if device is not None and device.platform == "cpu":  # It has only one memory.
+        on_card, on_host = Peak(*map(sum, zip(on_card, on_host, strict=True))), Peak(0, 0, 0)
+    limit, variables = _limit(chosen, device, on_card.total)
+    if is_gpu and on_host.total > _USUAL_PINNED:
+        variables["XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"] = str(math.ceil(on_host.total / 2**30))
+    notes = [] if has_kernel else [_WITHOUT_KERNEL]
+    if used.alias_size_in_bytes < (on_card.weights + on_card.state) / 2:
+        notes.append("It holds the weights and the state twice. Donate them, with donate_argnums.")
+    kind = chosen.kind if chosen else device.device_kind  # type: ignore[union-attr]
+    fit = Fit(kind, limit, on_card, on_host, dict(options), variables, tuple(notes), compiled)
+    print(fit)
+    return fit
+
+
+class _Arguments:
+    """A step's arguments. Whatever has no shape, such as a flag, is passed as it is."""
+
+    def __init__(self, args: Sequence[Any]) -> None:
+        self._args = args
+        pairs, self._tree = jax.tree.flatten_with_path(args)
+        self._leaves = [leaf for _, leaf in pairs]
+        self._arrays = {path: leaf for path, leaf in pairs if _is_array(leaf)}
+
+    def _with(self, arrays: Sequence[Any]) -> Any:
+        given = iter(arrays)
+        leaves = [next(given) if _is_array(leaf) else leaf for leaf in self._leaves]
+        return jax.tree.unflatten(self._tree, leaves)
+
+    def flat(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns the step as a function of arrays. It also returns what NNX changes in place."""
+
+        def of_arrays(*arrays: jax.Array) -> list[jax.Array]:
+            args = self._with(arrays)
+            results = list(filter(_is_array, jax.tree.leaves(step(*args))))
+            known = set(map(id, [*arrays, *results]))
+            return results + [
+                x for x in jax.tree.leaves(args) if _is_array(x) and id(x) not in known
+            ]
+
+        return of_arrays
+
+    def placed(self, card: cards.Card | None, paged: set[int]) -> list[jax.ShapeDtypeStruct]:
+        """Returns the arrays' shapes with their shardings. ``paged`` numbers the paged state."""
+        shapes = []
+        for i, (path, x) in enumerate(self._arrays.items()):
+            shape = jax.typeof(x)
+            home, pages = getattr(x, "sharding", None), i in paged and paging.is_paged(shape)
+            if card is not None:
+                _check_whole(path, home)
+                home = cards.sharding_on(card, _HOST if pages or _is_on_host(x) else "device")
+            elif pages:
+                home = paging.host_sharding(home)
+            elif not getattr(x, "committed", True):
+                home = None
+            shapes.append(
+                jax.ShapeDtypeStruct(
+                    shape.shape, shape.dtype, sharding=home, weak_type=shape.weak_type
+                )
+            )
+        return shapes
+
+    def lowered(self, step: Any, shapes: Sequence[jax.ShapeDtypeStruct]) -> Any:
+        """Lowers the step, as the user has jitted it or else with everything donated."""
+        if hasattr(step, "lower"):
+            return step.lower(*self._with(shapes))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Some donated buffers")
+            return jax.jit(self.flat(step), donate_argnums=range(len(shapes))).lower(*shapes)
+
+    def are_state(self) -> list[bool]:
+        """Tells for each array whether it is inside a state of Optax's, ours or NNX's optimizer."""
+
+        def is_state(node: Any) -> bool:
+            library = type(node).__module__.partition(".")[0]
+            is_ours = library in ("optax", "quantopt") and type(node).__name__.endswith("State")
+            return is_ours or (library, type(node).__name__) == ("flax", "Optimizer")
+
+        nodes = jax.tree.leaves(self._args, is_leaf=is_state)
+        return [is_state(node) for node in nodes for x in jax.tree.leaves(node) if _is_array(x)]
+
+
+def _is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+
+
+def _is_on_host(array: Any) -> bool:
+    return getattr(getattr(array, "sharding", None), "memory_kind", None) == _HOST
+
+
+def _could_be_weight(x: Any, returned: set[Any]) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating) and (x.shape, x.dtype) in returned
+
+
+def _check_whole(path: KeyPath, home: Any) -> None:
+    if home is not None and home.num_devices > 1:
+        raise ValueError(
+            f"args{keystr(path)} lies on {home.num_devices} devices, but card names one. Pass "
+            "shapes with no sharding, or leave card out to compile for the devices at hand."
+        )
+
+
+def _device_of(shapes: Sequence[jax.ShapeDtypeStruct]) -> Any:
+    placed = next((x.sharding for x in shapes if x.sharding), None) or jnp.zeros(()).sharding
+    return min(placed.addressable_devices, key=lambda device: device.id)
+
+
+def _peak(used: Any, shapes: Sequence[Any], roles: Sequence[str], host: bool) -> Peak:
+    """Takes the compiler's analysis, and each argument's shape and field of ``Peak``."""
+    sizes = dict.fromkeys(Peak._fields, 0)
+    for x, role in zip(shapes, roles, strict=True):
+        if _is_on_host(x) == host:
+            shard = x.sharding.shard_shape(x.shape) if x.sharding else x.shape
+            sizes[role] += math.prod(shard) * x.dtype.itemsize
+    total = cards.peak_of(used, host)
+    return Peak(sizes["weights"], sizes["state"], total - sizes["weights"] - sizes["state"])
+
+
+def _limit(card: cards.Card | None, device: Any, peak: int) -> tuple[int, dict[str, str]]:
+    """Returns the bytes that JAX can have, and the variable that it needs in order to get them."""
+    if card is None and device.platform == "cpu":
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), {}
+    if card is None and device.platform != "gpu":
+        return device.memory_stats()["bytes_limit"], {}
+    name = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    share = _USUAL_SHARE if card else float(os.environ.get(name, _USUAL_SHARE))
+    memory = card.memory if card else device.memory_stats()["bytes_limit"] / share
+    limit = int(memory * max(share, _GREATEST_SHARE))
+    return limit, {name: str(_GREATEST_SHARE)} if share * memory < peak <= limit else {}
