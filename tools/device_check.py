@@ -37,6 +37,7 @@ def parts(rehearsal: bool, speed_options: list[str]) -> dict[str, list[str]]:
         "agreement": tests("agreement", 16),
         "training": tests("training", 8),
         "large_step": ["tools/large_step.py", *["--small"] * rehearsal],
+        "streaming": ["tools/large_step.py", "--paged", *["--small"] * rehearsal],
         "huge_leaf": tests("huge", 0),
         "paging": tests("paged", 3),
         "speed": [

@@ -119,6 +119,27 @@ def test_paged_state_in_a_reversed_loop():
     assert_close(*(trained(quantopt.adamw8bit(1e-2, paged=on)) for on in (True, False)), 1e-6)
 
 
+def test_paged_state_streams_through_the_backward_pass():
+    """Each layer's slice of the host's arrays is read in reverse, and then in order."""
+    layers, batches = jnp.asarray(normal((4, 256, 256))) / 16, normal((4, 8, 256), 1)
+
+    def loss(layers, x):
+        return jnp.mean(jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, layers)[0] ** 2)
+
+    def trained(paged):
+        tx = quantopt.chain(
+            quantopt.clip_by_global_norm(0.01), quantopt.adamw8bit(1e-2, paged=paged)
+        )
+        tx = quantopt.accumulate(tx, 2, accumulator_dtype="bfloat16", paged=paged)
+        early = quantopt.step_in_backward(loss, tx)
+        early = jax.jit(early, donate_argnums=1, compiler_options=quantopt.PAGING_OPTIONS)
+        return functools.reduce(
+            lambda held, x: early(*held, x)[:2], batches, (layers, tx.init(layers))
+        )
+
+    assert_close(trained(True)[0], trained(False)[0], 1e-4)
+
+
 @pytest.mark.parametrize("codec", ["8bit", "4bit"])
 def test_a_huge_leaf_is_stepped_to_its_end(codec):
     """It has over 2**31 values. Each row has a gradient of its own size, and all start at one."""
