@@ -2,12 +2,15 @@
 
 Ours has bfloat16 weights and 8-bit state, and steps each layer inside the backward pass. Halfway,
 it saves a checkpoint and carries on from what it reads back. Both runs see the same batches.
+
+With --paged --accumulate 4, this is the recipe that fits an 8B model on a 24 GB card.
 """
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import sys
 import tempfile
 from collections.abc import Callable
@@ -36,12 +39,13 @@ HELD_OUT_WINDOWS = 8
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """A dtype for the weights, a transformation, and a step that returns the loss."""
+    """The weights' dtype, a transformation, a step that returns the loss, and XLA's options."""
 
     name: str
     dtype: Any
     tx: optax.GradientTransformation
     step: Callable[[smollm.Model, nnx.Optimizer, jax.Array], jax.Array]
+    options: dict[str, Any] | None = None
 
     def start(self, graph: nnx.GraphDef, weights: Any) -> tuple[smollm.Model, nnx.Optimizer]:
         """Returns a model with a copy of these weights, and a new optimizer for it."""
@@ -49,9 +53,11 @@ class Recipe:
         return model, nnx.Optimizer(model, self.tx, wrt=nnx.Param)
 
 
-def with_optax(rate: optax.Schedule) -> Recipe:
+def with_optax(rate: optax.Schedule, accumulate: int | None = None) -> Recipe:
     """Returns the usual way."""
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate))
+    if accumulate:
+        tx = optax.MultiSteps(tx, accumulate).gradient_transformation()
 
     def step(model: smollm.Model, optimizer: nnx.Optimizer, tokens: jax.Array) -> jax.Array:
         # Not nnx.value_and_grad, which would keep the copy of the weights that nnx.scan returns.
@@ -62,14 +68,20 @@ def with_optax(rate: optax.Schedule) -> Recipe:
     return Recipe("Optax, float32", jnp.float32, tx, step)
 
 
-def with_quantopt(rate: optax.Schedule) -> Recipe:
+def with_quantopt(
+    rate: optax.Schedule, accumulate: int | None = None, paged: bool = False
+) -> Recipe:
     """Returns the way that takes least memory with 8-bit state."""
-    tx = optax.chain(quantopt.clip_by_global_norm(1.0), quantopt.adamw8bit(rate))
+    tx = optax.chain(quantopt.clip_by_global_norm(1.0), quantopt.adamw8bit(rate, paged=paged))
+    if accumulate:
+        tx = quantopt.accumulate(tx, accumulate, accumulator_dtype=jnp.bfloat16, paged=paged)
+    early = quantopt.nnx.step_in_backward(functools.partial(smollm.Model.loss, lean=paged))
 
     def step(model: smollm.Model, optimizer: nnx.Optimizer, tokens: jax.Array) -> jax.Array:
-        return quantopt.nnx.step_in_backward(smollm.Model.loss)(model, optimizer, tokens).loss
+        return early(model, optimizer, tokens).loss
 
-    return Recipe("quantopt, bfloat16", jnp.bfloat16, tx, step)
+    options = quantopt.PAGING_OPTIONS if paged else None
+    return Recipe("quantopt, bfloat16", jnp.bfloat16, tx, step, options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +100,9 @@ def save_and_restore(model: smollm.Model, optimizer: nnx.Optimizer) -> None:
     with tempfile.TemporaryDirectory() as folder, ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(Path(folder, "halfway"), held)
         checkpointer.wait_until_finished()
-        target = jax.tree.map(ocp.utils.to_shape_dtype_struct, held)
+        # A new process makes its target with init, which also says where paged state belongs.
+        fresh = nnx.state((model, nnx.Optimizer(model, optimizer.tx, wrt=nnx.Param)))
+        target = jax.tree.map(ocp.utils.to_shape_dtype_struct, fresh)
         nnx.update((model, optimizer), checkpointer.restore(Path(folder, "halfway"), target))
     state, params = nnx.as_pure((optimizer.opt_state, nnx.state(model)))
     quantopt.check_state(state, optimizer.tx, params)
@@ -128,7 +142,8 @@ def train(recipe: Recipe, task: Task, steps: int, resume: bool = False) -> Resul
     """Takes one window in each step."""
     model, optimizer = recipe.start(task.graph, task.weights)
     batches, losses = task.windows[np.arange(steps) % len(task.windows)], []
-    step = nnx.jit(recipe.step, donate_argnums=(0, 1)).lower(model, optimizer, batches[0]).compile()
+    step = nnx.jit(recipe.step, donate_argnums=(0, 1)).lower(model, optimizer, batches[0])
+    step = step.compile(recipe.options)
     for i, batch in enumerate(tqdm(batches, recipe.name, mininterval=10, unit="step")):
         if resume and i == steps // 2:
             save_and_restore(model, optimizer)
@@ -138,12 +153,24 @@ def train(recipe: Recipe, task: Task, steps: int, resume: bool = False) -> Resul
     return Result(recipe.name, losses, task.score(nnx.state(model)), kept + used.temp_size_in_bytes)
 
 
-def compare(model: str, text: str, steps: int, tokens: int, peak_rate: float) -> list[Result]:
-    """Fine-tunes ``model`` on ``text`` both ways, on one window of ``tokens`` a step."""
+def compare(
+    model: str,
+    text: str,
+    steps: int,
+    tokens: int,
+    peak_rate: float,
+    accumulate: int | None = None,
+    paged: bool = False,
+) -> list[Result]:
+    """Fine-tunes ``model`` on ``text`` both ways, on windows of ``tokens``."""
     task = Task.of(model, text, tokens)
     print(f"Held-out loss before training: {task.score(task.weights):.4f}", flush=True)
     rate = optax.warmup_cosine_decay_schedule(0.0, peak_rate, steps // 10, steps)
-    return [train(with_optax(rate), task, steps), train(with_quantopt(rate), task, steps, True)]
+    windows = steps * (accumulate or 1)
+    return [
+        train(with_optax(rate, accumulate), task, windows),
+        train(with_quantopt(rate, accumulate, paged), task, windows, resume=True),
+    ]
 
 
 def report(results: list[Result]) -> None:
@@ -168,19 +195,24 @@ def main(argv: list[str] | None = None) -> None:
     )
     add("--text", type=Path, metavar="FILE", help="default: Python's language reference")
     add("--steps", type=int, default=30, help="default: %(default)s")
-    add("--tokens", type=int, default=256, help="in a step; default: %(default)s")
+    add("--tokens", type=int, default=256, help="in a window; default: %(default)s")
+    add("--accumulate", type=int, metavar="K", help="windows in a step, summed in bfloat16")
+    add("--paged", action="store_true", help="keep the state and the layers' inputs on the host")
     add("--learning-rate", type=float, default=1e-4, help="the peak; default: %(default)s")
     add("--plot", type=Path, default=Path("finetune.png"), help="default: %(default)s")
     args = parser.parse_args(argv)
     if not min(args.steps, args.tokens, args.learning_rate) > 0:
         parser.error("--steps, --tokens and --learning-rate must be positive.")
+    if args.accumulate is not None and args.accumulate < 1:
+        parser.error(f"--accumulate must be 1 or more, got {args.accumulate}.")
     if not args.plot.parent.is_dir():
         parser.error(f"--plot is in {args.plot.parent}, which is not a folder.")
     try:
         text = lm.without_repeats(
             lm.default_text() if args.text is None else lm.read_text(args.text)
         )
-        report(compare(args.model, text, args.steps, args.tokens, args.learning_rate))
+        sizes = args.steps, args.tokens, args.learning_rate, args.accumulate
+        report(compare(args.model, text, *sizes, args.paged))
     except (lm.TextError, OSError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
     plt.savefig(args.plot)

@@ -15,10 +15,19 @@ import optax
 import safetensors.flax
 import tokenizers
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M"
 TINY = "tiny"
 """In place of a repository: a small model with random weights, whose tokens are bytes."""
+
+LOSS_CHUNK = 128  # Tokens.
+OFFLOAD = jax.checkpoint_policies.save_and_offload_only_these_names(
+    names_which_can_be_saved=[],
+    names_which_can_be_offloaded=["input"],
+    offload_src="device",
+    offload_dst="pinned_host",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,13 +87,27 @@ class Model(nnx.Module):
         self.layers = nnx.vmap(lambda key: Layer(config, nnx.Rngs(key)))(keys)
         self.norm = nnx.RMSNorm(config.hidden_size, epsilon=config.rms_norm_eps, rngs=rngs)
 
-    def loss(self, tokens: jax.Array) -> jax.Array:
-        """Returns the mean cross-entropy of each next token. It computes in the weights' dtype."""
+    def loss(self, tokens: jax.Array, lean: bool = False) -> jax.Array:
+        """Returns the mean cross-entropy of each next token. It computes in the weights' dtype.
+
+        With ``lean``, the layers' inputs wait on the host, and only a chunk of logits ever exists.
+        """
         table = self.embed_tokens.embedding[...]
-        layers = nnx.scan(nnx.remat(lambda x, layer: layer(x)), out_axes=nnx.Carry)
+
+        @nnx.scan(out_axes=nnx.Carry)
+        @nnx.remat(policy=OFFLOAD if lean else None)
+        def layers(x: jax.Array, layer: Layer) -> jax.Array:
+            return layer(checkpoint_name(x, "input"))
+
+        def score(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
+            logits = jnp.einsum("...d,vd->...v", pair[0], table).astype(jnp.float32)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, pair[1])
+
         hidden = self.norm(layers(table[tokens[:, :-1]], self.layers))
-        logits = jnp.einsum("btd,vd->btv", hidden, table).astype(jnp.float32)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+        pair = hidden.reshape(-1, hidden.shape[-1]), tokens[:, 1:].ravel()
+        if lean:
+            return jax.lax.map(jax.checkpoint(score), pair, batch_size=LOSS_CHUNK).mean()
+        return score(pair).mean()
 
 
 def load(name: str, text: str) -> tuple[nnx.GraphDef, nnx.State, np.ndarray]:

@@ -30,3 +30,10 @@ def test_a_short_text_is_refused(finetune, tmp_path, capsys):
     with pytest.raises(SystemExit):
         finetune.main(["--model=tiny", f"--text={tmp_path / 'short.txt'}"])
     assert "The text has 10 tokens" in capsys.readouterr().err
+
+
+def test_the_recipe_for_one_card(finetune, tmp_path, capsys):
+    options = ["--model=tiny", "--steps=10", "--tokens=200", "--learning-rate=3e-3"]
+    finetune.main([*options, "--paged", "--accumulate=3", f"--plot={tmp_path / 'plot.png'}"])
+    before, twin, _, ours, _ = map(float, re.findall(r" ([\d,]+\.\d+)", capsys.readouterr().out))
+    assert twin < 0.9 * before and ours == pytest.approx(twin, rel=0.01)
