@@ -37,7 +37,7 @@ def test_links_lead_somewhere():
 
 def test_the_api_page_has_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    listed = re.findall(r"^\.\. auto\w+:: quantopt\.(\w+)(?:\(\)|\.step_in_backward)?$", page, re.M)
+    listed = re.findall(r"^\.\. [\w:]+:: quantopt\.(\w+)(?:\(\)|\.step_in_backward)?$", page, re.M)
     assert sorted(listed) == sorted(quantopt.__all__)
 
 
