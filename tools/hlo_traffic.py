@@ -163,7 +163,8 @@ def transfers(hlo: str, most: int) -> tuple[int, list[str]]:
             elif op.kind == "copy-start" and ops[op.operands[0]].nbytes > most:
                 faults.append(f"{op.name} copies all of {shapes[1]}")
             elif op.kind == "copy-start" or (
-                op.kind == "fusion-start" and "dynamic_slice_config" in inner[-1].attributes
+                op.kind == "fusion-start"
+                and any("dynamic_slice_config" in each.attributes for each in inner)
             ):
                 copies += 1
             else:
