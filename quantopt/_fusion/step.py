@@ -241,13 +241,14 @@ class Stepper:
         if key not in self._folded:
             folded = scalars
             if factor is not None:
-                folded = _with(folded, "grad_scale", lambda scale: scale * factor)
+                folded = with_scalar(folded, "grad_scale", lambda scale: scale * factor)
             if self._skip is not None:
-                folded = _with(folded, "skip", lambda skip: jnp.where(self._skip, 1.0, skip))
+                folded = with_scalar(folded, "skip", lambda skip: jnp.where(self._skip, 1.0, skip))
             self._folded[key] = folded, scalars, factor
         return self._folded[key][0]
 
 
-def _with(scalars: jax.Array, name: str, change: Any) -> jax.Array:
+def with_scalar(scalars: jax.Array, name: str, change: Any) -> jax.Array:
+    """Returns a step's scalars, with ``change`` applied to the shared one of this name."""
     i = SharedScalars._fields.index(name)
     return jnp.concatenate([scalars[:i], change(scalars[i : i + 1]), scalars[i + 1 :]])

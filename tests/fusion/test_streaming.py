@@ -210,6 +210,14 @@ def test_a_micro_batch_that_is_not_finite_reaches_no_weight(where, options):
     assert relative_error(moved(ours), moved(theirs)) < 0.03
 
 
+def test_codes_do_not_hide_nan_from_an_unguarded_step():
+    tx = gathering(False, 1, quantopt.sgd(0.1), codec="8bit")
+    step = jax.jit(quantopt.step_in_backward(lambda *args: np.nan * loss(*args), tx))
+    assert np.isnan(
+        moved(step(PARAMS, tx.init(PARAMS), TOKENS[0])[0]["layers"], PARAMS["layers"])
+    ).all()
+
+
 NORMS = {
     "adamw": lambda library: library.adamw(1e-5, weight_decay=0.1),
     "lion": lambda library: library.lion(1e-5),

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from quantopt._fusion import jaxprs
 from quantopt._fusion.backward.plan import AT_END, WHEN_READY, Schedule, operands_of
@@ -18,6 +19,8 @@ from quantopt._fusion.history import WeightOrder
 from quantopt._fusion.jaxprs import Equation, Evaluation
 from quantopt._fusion.primitive import bind, path_of, results_of
 from quantopt._fusion.rounding import Stepped
+from quantopt._fusion.step import with_scalar
+from quantopt._fusion.streaming import Coded
 from quantopt.ops import paging
 from quantopt.ops.ordering import hold_back, is_for_cpu
 
@@ -43,10 +46,23 @@ class Update(Evaluation):
         if order and "param" in step.wanted and step.target.platform == "cpu":
             # It waits for what reads the old weight, or XLA copies that.
             x = x._replace(scalars=order.after_readers(path, x.param, x.scalars))
-        waits = paging.is_on_host(x)
-        new: Stepped = bind(
-            step, x._replace(grad=grad), self._pager.earlier if waits else (), path=path
-        )
+        return self._bind(eqn, LeafStep(step, x._replace(grad=grad), path))
+
+    def step_on_sum(self, eqn: Any, gathered: Stepped) -> Stepped:
+        """Takes a step whose gradient is an accumulator, as that is stored."""
+        step, x, path = self.prepared(eqn)
+        total: Any = gathered.moments[0]
+        if gathered.metas:
+            # Codes have dropped any NaN in the last micro-batch, which a plain step would show.
+            poison = jnp.where(jnp.isfinite(gathered.squares), 1.0, jnp.nan)
+            x = x._replace(scalars=with_scalar(x.scalars, "grad_scale", lambda s: s * poison))
+            total = Coded(total, *gathered.metas)
+        return self._bind(eqn, LeafStep(step, x._replace(grad=total), path))
+
+    def _bind(self, eqn: Any, leaf: LeafStep) -> Stepped:
+        step, x, path = leaf
+        waits = paging.is_on_host(x.without_grad())
+        new: Stepped = bind(step, x, self._pager.earlier if waits else (), path=path)
         if waits:
             self._pager.sent((new.moments, new.metas))
         self.record(eqn, new)

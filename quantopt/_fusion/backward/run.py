@@ -12,7 +12,6 @@ from quantopt._fusion.backward.passes import LastPass, Pass, Update
 from quantopt._fusion.backward.plan import Schedule, operands_of
 from quantopt._fusion.history import WeightOrder
 from quantopt._fusion.jaxprs import Evaluation
-from quantopt._fusion.streaming import Coded
 from quantopt.ops.ordering import hold_back
 
 
@@ -56,8 +55,7 @@ def run(schedule: Schedule, params: optax.Params) -> Outcome:
     update.values.update(zip(inputs, [*grads, *jax.tree.leaves(totals)], strict=True))
     for n, route in enumerate(routes):
         if route.second:
-            (stored,), metas = last.stepped[n].moments, last.stepped[n].metas
-            update.step(route.second, Coded(stored, *metas) if metas else stored)
+            update.step_on_sum(route.second, last.stepped[n])
 
     results = update.finish(schedule.update.jaxpr.outvars)
     params, state, update_norm = jax.tree.unflatten(schedule.out_tree, results)
