@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import inspect
 import math
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import KeyPath, keystr
 
-from quantopt._fusion.paged_inputs import paged_inputs
 from quantopt._inspect import cards
+from quantopt._inspect.train_step import TrainStep
 from quantopt.ops import paging
 from quantopt.report import format_table
 
@@ -30,7 +28,7 @@ _WITHOUT_KERNEL = (
 
 
 class Peak(NamedTuple):
-    """The most bytes that a step holds in one memory. ``rest`` is mostly activations."""
+    """A step's most bytes in one memory. ``rest`` has the activations and any frozen weights."""
 
     weights: int
     state: int
@@ -72,9 +70,10 @@ class Fit:
         return self.card.total <= self.limit
 
     def __repr__(self) -> str:
-        rows = [("GB", "weights", "optimizer state", "the rest", "peak")]
+        unit, scale = ("GB", 1e9) if self.card.total + self.host.total >= 1e9 else ("MB", 1e6)
+        rows = [(unit, "weights", "optimizer state", "the rest", "peak")]
         for name, peak in (self.device, self.card), ("host", self.host):
-            rows.append((name, *(f"{size / 1e9:.2f}" for size in (*peak, peak.total))))  # type: ignore[arg-type]
+            rows.append((name, *(f"{size / scale:.2f}" for size in (*peak, peak.total))))  # type: ignore[arg-type]
         verdict = "fits" if self.fits else "does not fit"
         lines = [f"By the compiler's count, it {verdict} in the {self.limit / 1e9:.2f} GB at hand."]
         if self.options:
@@ -93,8 +92,8 @@ def will_it_fit(step: Callable[..., Any], *args: Any, card: str | None = None) -
     The result has them as ``card`` and ``host``, in bytes, and the verdict as ``fits``.
 
     Args:
-        step: Any train step. If it is jitted, by JAX or NNX, it is counted with the arguments that
-            it donates. Otherwise it is jitted with all of them donated.
+        step: Any train step. If it is jitted, it is counted with the arguments that it donates.
+            Otherwise it is jitted with all of them donated. Bind keywords by ``functools.partial``.
         *args: Its arguments: arrays, or their shapes from ``jax.eval_shape``.
         card: One NVIDIA card, which need not be in this machine: ``"T4"``, ``"L4"``,
             ``"RTX 3090"``, ``"RTX 4090"``, ``"RTX 5090"``, ``"A100 40GB"``, ``"A100"`` (80 GB),
@@ -105,30 +104,30 @@ def will_it_fit(step: Callable[..., Any], *args: Any, card: str | None = None) -
         >>> step = quantopt.step_in_backward(lambda w, x: jnp.mean((x @ w) ** 2), tx)
         >>> state, x = jax.eval_shape(tx.init, params), jnp.ones((8, 4096))
         >>> fit = quantopt.will_it_fit(step, params, state, x)  # doctest: +ELLIPSIS
-        GB    weights  optimizer state  the rest  peak
+        MB    weights  optimizer state  the rest  peak
         ...
         >>> fit.fits, fit.card.weights
         (True, 67108864)
     """
+    if isinstance(step, jax.stages.Compiled):
+        raise TypeError("step is already compiled. Pass the function that it was lowered from.")
     if not callable(step):
         raise TypeError(f"step must be a function, got {step!r}. Pass its arguments after it.")
     chosen = None if card is None else cards.named(card)
-    given = _Arguments(args)
+    given = TrainStep(step, args)
     with cards.counting_for(chosen) if chosen else contextlib.nullcontext(True) as has_kernel:
-        with warnings.catch_warnings(action="ignore"):  # Lowering gives them again.
-            look = jax.make_jaxpr(given.flat(inspect.unwrap(step)))(*given.placed(chosen, set()))
-        shapes = given.placed(chosen, paged_inputs(look))
+        found = given.findings(_placed(given, chosen, set()))
+        shapes = _placed(given, chosen, found.paged)
         pages = any(map(_is_on_host, shapes))
         device = None if chosen else _device_of(shapes)
         is_gpu = device is None or device.platform == "gpu"
         options = paging.PAGING_OPTIONS if pages and is_gpu else {}
-        compiled = given.lowered(step, shapes).compile(
+        compiled = given.lowered(shapes, found.donated).compile(
             options | (cards.OPTIONS if chosen else {}) or None
         )
 
-    returned = {(aval.shape, aval.dtype) for aval in look.out_avals}
     roles = [
-        "state" if is_state else "weights" if _could_be_weight(x, returned) else "rest"
+        "state" if is_state else "weights" if _could_be_weight(x, found.returned) else "rest"
         for x, is_state in zip(shapes, given.are_state(), strict=True)
     ]
     used = compiled.memory_analysis()
@@ -139,83 +138,33 @@ def will_it_fit(step: Callable[..., Any], *args: Any, card: str | None = None) -
     if is_gpu and on_host.total > _USUAL_PINNED:
         variables["XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"] = str(math.ceil(on_host.total / 2**30))
     notes = [] if has_kernel else [_WITHOUT_KERNEL]
-    if used.alias_size_in_bytes < (on_card.weights + on_card.state) / 2:
-        notes.append("It holds the weights and the state twice. Donate them, with donate_argnums.")
+    if (
+        used.output_size_in_bytes - used.alias_size_in_bytes
+        > (on_card.weights + on_card.state) / 10
+    ):
+        notes.append("Its results take new memory. Donate both the weights and the state.")
     kind = chosen.kind if chosen else device.device_kind  # type: ignore[union-attr]
     fit = Fit(kind, limit, on_card, on_host, dict(options), variables, tuple(notes), compiled)
     print(fit)
     return fit
 
 
-class _Arguments:
-    """A step's arguments. Whatever has no shape, such as a flag, is passed as it is."""
-
-    def __init__(self, args: Sequence[Any]) -> None:
-        self._args = args
-        pairs, self._tree = jax.tree.flatten_with_path(args)
-        self._leaves = [leaf for _, leaf in pairs]
-        self._arrays = {path: leaf for path, leaf in pairs if _is_array(leaf)}
-
-    def _with(self, arrays: Sequence[Any]) -> Any:
-        given = iter(arrays)
-        leaves = [next(given) if _is_array(leaf) else leaf for leaf in self._leaves]
-        return jax.tree.unflatten(self._tree, leaves)
-
-    def flat(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """Returns the step as a function of arrays. It also returns what NNX changes in place."""
-
-        def of_arrays(*arrays: jax.Array) -> list[jax.Array]:
-            args = self._with(arrays)
-            results = list(filter(_is_array, jax.tree.leaves(step(*args))))
-            known = set(map(id, [*arrays, *results]))
-            return results + [
-                x for x in jax.tree.leaves(args) if _is_array(x) and id(x) not in known
-            ]
-
-        return of_arrays
-
-    def placed(self, card: cards.Card | None, paged: set[int]) -> list[jax.ShapeDtypeStruct]:
-        """Returns the arrays' shapes with their shardings. ``paged`` numbers the paged state."""
-        shapes = []
-        for i, (path, x) in enumerate(self._arrays.items()):
-            shape = jax.typeof(x)
-            home, pages = getattr(x, "sharding", None), i in paged and paging.is_paged(shape)
-            if card is not None:
-                _check_whole(path, home)
-                home = cards.sharding_on(card, _HOST if pages or _is_on_host(x) else "device")
-            elif pages:
-                home = paging.host_sharding(home)
-            elif not getattr(x, "committed", True):
-                home = None
-            shapes.append(
-                jax.ShapeDtypeStruct(
-                    shape.shape, shape.dtype, sharding=home, weak_type=shape.weak_type
-                )
-            )
-        return shapes
-
-    def lowered(self, step: Any, shapes: Sequence[jax.ShapeDtypeStruct]) -> Any:
-        """Lowers the step, as the user has jitted it or else with everything donated."""
-        if hasattr(step, "lower"):
-            return step.lower(*self._with(shapes))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Some donated buffers")
-            return jax.jit(self.flat(step), donate_argnums=range(len(shapes))).lower(*shapes)
-
-    def are_state(self) -> list[bool]:
-        """Tells for each array whether it is inside a state of Optax's, ours or NNX's optimizer."""
-
-        def is_state(node: Any) -> bool:
-            library = type(node).__module__.partition(".")[0]
-            is_ours = library in ("optax", "quantopt") and type(node).__name__.endswith("State")
-            return is_ours or (library, type(node).__name__) == ("flax", "Optimizer")
-
-        nodes = jax.tree.leaves(self._args, is_leaf=is_state)
-        return [is_state(node) for node in nodes for x in jax.tree.leaves(node) if _is_array(x)]
-
-
-def _is_array(leaf: Any) -> bool:
-    return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+def _placed(step: TrainStep, card: cards.Card | None, paged: set[int]) -> list[Any]:
+    """Returns the arrays' shapes with their shardings. ``paged`` numbers the paged state."""
+    shapes = []
+    for i, (path, x) in enumerate(step.arrays.items()):
+        aval = jax.typeof(x)
+        home, pages = getattr(x, "sharding", None), i in paged and paging.is_paged(aval)
+        if card is not None:
+            _check_whole(path, home)
+            home = cards.sharding_on(card, _HOST if pages or _is_on_host(x) else "device")
+        elif pages:
+            home = paging.host_sharding(home)
+        elif not getattr(x, "committed", True):
+            home = None
+        shape = jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+        shapes.append(shape.update(sharding=home))
+    return shapes
 
 
 def _is_on_host(array: Any) -> bool:
@@ -229,7 +178,7 @@ def _could_be_weight(x: Any, returned: set[Any]) -> bool:
 def _check_whole(path: KeyPath, home: Any) -> None:
     if home is not None and home.num_devices > 1:
         raise ValueError(
-            f"args{keystr(path)} lies on {home.num_devices} devices, but card names one. Pass "
+            f"args{keystr(path[1:])} lies on {home.num_devices} devices, but card names one. Pass "
             "shapes with no sharding, or leave card out to compile for the devices at hand."
         )
 

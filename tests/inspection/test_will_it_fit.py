@@ -1,9 +1,12 @@
 """The report of a step's peak memory. Compiling for a card is checked by tools/compile_gpu.py."""
 
+import functools
 import importlib.util
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import nnx
@@ -66,6 +69,51 @@ def test_what_nnx_changes_in_place_is_counted(wrap):
     model, optimizer = nnx.eval_shape(create)
     fit = quantopt.will_it_fit(wrap(step), model, optimizer, X)
     assert fit.card[:2] == (nbytes(model), nbytes(optimizer)) and not fit.notes
+
+
+def scaled(step):
+    return lambda params, state, x, by: step(params, state, x * jnp.asarray(by))
+
+
+def decorated(step):
+    return functools.wraps(step)(lambda *args: step(*args, 2.0))
+
+
+def on_a_mesh(step):
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "d")
+    return jax.shard_map(
+        lambda p, s, x: step(p, s, lax.pmean(x, "d")),
+        mesh=mesh,
+        in_specs=jax.P(),
+        out_specs=jax.P(),
+    )
+
+
+WRAPPED = {
+    "partial": lambda f, **how: functools.partial(
+        jax.jit(scaled(f), compiler_options=quantopt.PAGING_OPTIONS, **how), by=2.0
+    ),
+    "static": lambda f, **how: functools.partial(
+        jax.jit(scaled(f), static_argnames="by", **how), by=np.int64(2)
+    ),
+    "decorated": lambda f, **how: decorated(jax.jit(scaled(f), **how)),
+    "shard_map": lambda f, **how: jax.jit(on_a_mesh(f), **how),
+    "equinox": lambda f, donate_argnums: eqx.filter_jit(
+        f, donate="all" if len(donate_argnums) == 2 else "none"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+def test_donation_shows_through_wrappers(name):
+    tx = quantopt.adamw(1e-3)
+    step, args = quantopt.step_in_backward(loss, tx), (PARAMS, jax.eval_shape(tx.init, PARAMS), X)
+    both, state = (
+        quantopt.will_it_fit(WRAPPED[name](step, donate_argnums=which), *args)
+        for which in ((0, 1), (1,))
+    )
+    assert both.card.weights == WEIGHTS and state.card.total > both.card.total + 0.9 * WEIGHTS
+    assert state.notes and not both.notes
 
 
 def test_a_step_that_is_too_large_does_not_fit():
