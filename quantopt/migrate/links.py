@@ -16,7 +16,7 @@ from quantopt._engine.optax_states import OPTAX_STATES
 from quantopt._engine.optimizer import owner_of
 from quantopt._engine.storage import encode_moments
 from quantopt._trees import Flat
-from quantopt.ops import rules
+from quantopt.ops import paging, rules
 from quantopt.ops.codec.layout import Shape
 
 RULES: dict[type, rules.Rule] = {
@@ -32,24 +32,31 @@ Shapes = dict[KeyPath, Shape]
 
 def like(value: Any, fresh: jax.Array) -> jax.Array:
     """Returns a copy of ``value`` with the type and placement of a new state's array."""
-    value = jnp.array(value, fresh.dtype)
+    if paging.is_on_host(fresh) and getattr(value, "dtype", None) == fresh.dtype:
+        return jax.device_put(value, fresh.sharding, may_alias=False)  # Not by way of the device.
+    value = jnp.array(paging.to_device(value), fresh.dtype)
     return jax.device_put(value, fresh.sharding) if fresh.committed else value
 
 
 def copied(old: Any, new: Any) -> Any:
     """Returns a copy of ``old``, which must have the structure and the shapes of ``new``."""
+    _check_alike(old, new)
+    return jax.tree.map(lambda x: jnp.array(x), old)
+
+
+def _check_alike(old: Any, new: Any) -> None:
     shapes = [[np.shape(leaf) for leaf in jax.tree.leaves(tree)] for tree in (old, new)]
     if Flat.of(old).paths != Flat.of(new).paths or shapes[0] != shapes[1]:
         raise ValueError(
             f"The state's {type(old).__name__} differs in structure from that of tx. Keep the "
             "wrappers, their groups and the parameters as they were."
         )
-    return jax.tree.map(lambda x: jnp.array(x), old)
 
 
 def refilled(old: Any, new: Any) -> Any:
     """Returns ``new`` with the values of ``old``."""
-    values = jax.tree.leaves(copied(old, new))
+    _check_alike(old, new)
+    values = jax.tree.leaves(old)
     return jax.tree.unflatten(jax.tree.structure(new), map(like, values, jax.tree.leaves(new)))
 
 

@@ -12,6 +12,7 @@ from quantopt._engine.moments import decoded, is_ours
 from quantopt._trees import Flat
 from quantopt.migrate import links
 from quantopt.migrate.links import Shapes
+from quantopt.ops import paging
 from quantopt.state import saturated
 from quantopt.training.accumulation import AccumulateState
 from quantopt.training.ema import EmaWeightsState, WeightAverageState
@@ -54,7 +55,7 @@ def _with_accumulator(old: Any, new: Any, shapes: Shapes) -> Any:
         return new._replace(acc_grads=links.refilled(sums, new.acc_grads))
     fix = "Convert the state of these parameters."
     by_path = Flat.of(new.acc_grads.mu).match(sums, "params", "the accumulator", fix).by_path()
-    finite = all(jnp.isfinite(x).all() for x in jax.tree.leaves(sums))
+    finite = all(jnp.isfinite(paging.to_device(x)).all() for x in jax.tree.leaves(sums))
     return new._replace(
         acc_grads=links.written(new.acc_grads, lambda path: [by_path[path]], shapes),
         all_finite=links.like(finite, new.all_finite),

@@ -172,6 +172,16 @@ def test_a_checkpoint_moves_between_paged_and_unpaged(tmp_path):
     assert relative_error(moved(params), moved(expected)) < 0.03
 
 
+@pytest.mark.parametrize("paged", [True, False])
+def test_convert_state_moves_state_to_its_new_memory(paged):
+    old, new = (RECIPES["averaged"][0](each) for each in (not paged, paged))
+    params, state = train(plain_step(old), (PARAMS, old.init(PARAMS)), TOKENS[:3])
+    converted = quantopt.convert_state(state, new, params)
+    assert memories(converted) == memories(new.init(params))
+    assert_identical(converted.average, state.average)
+    assert_identical(converted.inner_state.acc_grads, state.inner_state.acc_grads)
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_init_fills_the_host_as_it_would_the_device(wrap):
     def init(paged):
