@@ -19,6 +19,12 @@ PARAMS = {
     "layers": {"w": normal((LAYERS, WIDTH, WIDTH), 2) / 8, "b": normal((LAYERS, WIDTH), 3)},
 }
 IN_SCAN, READY, END = "layer by layer", "when its gradient is ready", "at the end"
+MUON = quantopt.muon(
+    0.1,
+    muon_weight_dimension_numbers=lambda p: jax.tree.map(
+        lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), p
+    ),
+)
 
 
 def layer(x, weights):
@@ -146,20 +152,13 @@ def test_16_bit_weights(last):
         (optax.MultiSteps(quantopt.sgd(1.0), 1), "optax.MultiSteps needs"),
         (optax.apply_if_finite(quantopt.sgd(1.0), 1), "optax.apply_if_finite needs"),
         (quantopt.accumulate(optax.sgd(1.0), 1, codec="8bit"), "no quantopt optimizer"),
+        (quantopt.accumulate(MUON, 1, codec="8bit"), "it has Muon"),
+        (quantopt.accumulate(quantopt.sgd(1.0), 1, True, optax.skip_not_finite), "should_skip"),
         (clipped(quantopt.lamb(0.1)), "its optimizer takes several passes"),
         (optax.sgd(1.0, 0.9), "no quantopt optimizer"),
         (quantopt.sgd(1.0, 0.9, codec=quantopt.Blockwise(block_size=None)), "span several layers"),
     ],
-    ids=[
-        "optax clipping",
-        "snapshot",
-        "multisteps",
-        "finite",
-        "accumulate",
-        "lamb",
-        "optax",
-        "one scale",
-    ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_cannot_be_stepped_early_is_stepped_at_the_end(tx, why):
     with pytest.warns(RuntimeWarning, match=rf"must hold [\d.e-]+ GB.*{why}") as seen:

@@ -131,6 +131,7 @@ class Schedule:
         elif not (reason := self._not_alone(grad, first)) and _is_stored_away(first):
             second = last
             reason = self._not_alone(results_of(first).update, second, why_not_in_place)
+            reason = reason and reasons.sum_is_read(reason)
         if reason := reason or self._obstacle(leaf, first):
             return Route(AT_END, reason=reason)
         return Route(IN_SCAN if leaf in self.stacks else WHEN_READY, first, second)

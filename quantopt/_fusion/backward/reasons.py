@@ -57,8 +57,8 @@ _OF_READERS = {
         "its optimizer takes several passes over its whole gradient", _USE_OURS
     ),
     "quantopt.accumulate": Reason(
-        "the should_skip_update_fn or the optimizer inside accumulate needs its whole gradient",
-        "Use quantopt.apply_if_finite to skip steps, and an accumulator of floats on the device.",
+        "accumulate's should_skip_update_fn needs its whole gradient",
+        "Leave that out, and put quantopt.apply_if_finite round accumulate.",
     ),
 }
 _LOGGING = " To log a norm, read metrics.grad_norm, or pass update_norm=True."
@@ -81,6 +81,16 @@ def not_in_place(why: str) -> Reason:
     if "kernels do not write" in why:
         return Reason(why, "Keep the weights in float32, bfloat16 or float16.")
     return Reason(why, _MOVE_LINK + _LOGGING)
+
+
+def sum_is_read(inner: Reason) -> Reason:
+    """Returns the reason for an accumulator that is paged or in codes, and is needed whole."""
+    is_in_branch = "branch" in inner.why or inner is _OF_READERS["quantopt.accumulate"]
+    why = "it has Muon, a side effect or another accumulator" if is_in_branch else inner.why
+    return Reason(
+        f"the transformation inside accumulate needs the whole sum as floats on the device: {why}",
+        f"{_USE_OURS if is_in_branch else inner.fix} Or give accumulate no codec and no paging.",
+    )
 
 
 def after_scan(primitive: str) -> Reason:
@@ -117,9 +127,8 @@ def warn_of_waiting(grads: Sequence[Any], reasons: Sequence[Reason | None]) -> N
     main = (waiting - collections.Counter({SHARED: tied})).most_common(1)[0][0]
     warnings.warn(
         f"step_in_backward must hold {waiting.total() / 1e9:.3g} GB of the "
-        f"{sum(sizes) / 1e9:.3g} GB of gradients until the backward pass ends. The main reason, "
-        f"for each leaf that it concerns: {main.why}. {main.fix} print(step.explain(...)) lists "
-        "the leaves.",
+        f"{sum(sizes) / 1e9:.3g} GB of gradients until the backward pass ends. For most of that, "
+        f"a leaf waits because {main.why}. {main.fix} print(step.explain(...)) lists the leaves.",
         RuntimeWarning,
         stacklevel=4,
     )
