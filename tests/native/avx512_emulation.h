@@ -31,6 +31,17 @@ inline __m512i Permuted(__m512i order, __m512i x) {
   return __m512i(result);
 }
 
+inline __m512i PermutedWords(__m512i a, __m512i order, __m512i b) {
+  __v32hi result;
+  for (int i = 0; i < 32; ++i)
+    result[i] = __v32hi(__v32hi(order)[i] & 32 ? b : a)[__v32hi(order)[i] & 31];
+  return __m512i(result);
+}
+
+inline int SignBits(__m512i x) {
+  return _mm256_movemask_ps(Part<__m256>(x, 0)) | _mm256_movemask_ps(Part<__m256>(x, 1)) << 8;
+}
+
 #define BOTH(Wide, expression) \
   Join<Wide>([&](int h) { return expression; }(0), [&](int h) { return expression; }(1))
 #define PS(x) Part<__m256>(x, h)
@@ -54,3 +65,5 @@ inline __m512i Permuted(__m512i order, __m512i x) {
 #define _mm512_stream_ps(p, x) \
   (_mm256_stream_ps(p, Part<__m256>(x, 0)), _mm256_stream_ps(p + 8, Part<__m256>(x, 1)))
 #define _mm512_permutexvar_epi32(order, x) Permuted(order, x)
+#define _mm512_permutex2var_epi16(a, order, b) PermutedWords(a, order, b)
+#define _mm512_movepi32_mask(x) SignBits(x)

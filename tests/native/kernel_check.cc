@@ -96,8 +96,9 @@ uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Ty
     job.stride = job.count == 1 || output == Output::kMove ? 0xBB67AE85 : 0;
     const bool weights = output == Output::kParameter || output == Output::kMove;
     const bool master = weights && type != Type::kFloat32 && job.count > 0;
-    if (master && bits != 4) job.correction = correction.array();
+    if (master && bits != 4 && segment % 32) job.correction = correction.array();
     job.large = type == Type::kFloat32;
+    scalars[1] = job.count == 2 ? 0.01f : 0;  // Coupled decay, which takes a pass of its own.
     scalars[10] = job.count == 1 ? 0.1f : 0;  // Adam's g_weight, which takes it the long way.
     std::thread other(kernel, job, blocks / 2, blocks);
     kernel(job, 0, blocks / 2);
@@ -111,8 +112,8 @@ uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Ty
 }  // namespace
 
 int main() {
-  const int64_t layouts[][2] = {{1, 1},     {65, 65},  {96, 96},    {192, 64},
-                                {256, 128}, {301, 16}, {5000, 4096}};
+  const int64_t layouts[][2] = {{1, 1},     {65, 65},   {96, 96},  {192, 64},   {160, 128},
+                                {120, 120}, {256, 128}, {301, 16}, {5000, 4096}};
   for (const RuleEntry* rule = QUANTOPT_TABLE; rule->name; ++rule) {
     for (int bits = 0; bits <= (rule->moments ? 8 : 0); bits += 4) {
       for (auto [segment, block] : layouts) {

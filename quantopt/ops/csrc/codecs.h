@@ -21,6 +21,9 @@ enum class Kind { kValue, kSign, kRatio, kSquare, kMaximum };
 constexpr bool IsSigned(Kind kind) { return kind != Kind::kSquare && kind != Kind::kMaximum; }
 constexpr int32_t TopCode(Kind kind, int bits) { return (1 << (bits - IsSigned(kind))) - 1; }
 
+// An unsigned grid gives up the values that lie further below the mean.
+constexpr int32_t MostOctaves(int bits) { return bits == 8 ? 16 : 4; }
+
 struct Grid {
   I32 knee, step;
 
@@ -102,21 +105,24 @@ QUANTOPT_INLINE I32 ToLinearCodes(F32 x, F32 per_unit, F32 offset) {
 }
 
 // What a grid is chosen from. Each field is gathered lane by lane, then reduced. A ratio's grid
-// needs only the largest magnitude.
+// needs only the largest magnitude. An unsigned kind needs its mean only where its values span
+// more than MostOctaves, and elsewhere leaves their sum at zero.
 template <Kind kKind>
 struct Statistics {
-  static constexpr bool kHasMean = kKind != Kind::kRatio;
+  static constexpr bool kHasLeast = kKind != Kind::kRatio, kHasMean = kHasLeast && IsSigned(kKind);
 
   U32 largest = {};        // A set sign bit in an unsigned kind shows here as a huge value.
   U32 least = Splat(~0u);  // Zero shows that Add has met one, and that the block needs AddAny.
   I32 exponents = {};      // Their sum.
   I32 nonzero = {};        // Only AddAny counts.
 
-  // Takes finite values that are not zero, in half the time of AddAny.
-  QUANTOPT_INLINE void Add(F32 x) {
+  // Takes finite values that are not zero, in half the time of AddAny. The lanes that are not
+  // `fresh` repeat values of the same block.
+  QUANTOPT_INLINE void Add(F32 x, I32 fresh) {
     U32 magnitude = IsSigned(kKind) ? U32(MagnitudeBits(x)) : U32(x);
     largest = Max(largest, magnitude);
-    if (kHasMean) least = Min(least, magnitude), exponents += I32(magnitude >> 23);
+    if (kHasLeast) least = Min(least, magnitude);
+    if (kHasMean) exponents += I32(magnitude >> 23) & fresh;
   }
 
   // Leaves out zeros, and the lanes that are not `valid`.
@@ -138,9 +144,8 @@ QUANTOPT_INLINE I32 ChooseKnee(int bits, I32 low, I32 mean, I32 high) {
   if (kKind == Kind::kSign && bits == 8) return high - mean <= 5 ? mean - 2 : mean - 4;
   if (kKind == Kind::kSign) return high - mean <= 4 ? linear : high - 4;
   if (kKind == Kind::kRatio) return high <= 129 ? linear : Splat(bits == 8 ? 126 : 128);
-  if (bits == 8) return Max(low, mean - 16) + 1;
-  I32 quiet = Max(low, mean - 4);
-  return quiet - Max(((high - quiet) * 3 >> 5) - 2, I32{});
+  I32 quiet = Max(low, mean - MostOctaves(bits));
+  return bits == 8 ? quiet + 1 : quiet - Max(((high - quiet) * 3 >> 5) - 2, I32{});
 }
 
 QUANTOPT_INLINE I32 Clip(I32 x, int32_t low, int32_t high) {
@@ -164,7 +169,7 @@ QUANTOPT_INLINE Grid ChooseGrid(const Statistics<kKind>& s, int bits, bool narro
     knee = wide ? Min(Max(low + 3, mean - 12), mean - 2) : knee;
   } else if (kKind == Kind::kValue && bits == 8) {
     const I32 starts = high - mean >= 7;
-    if (__builtin_expect(Any(starts | stays), 0)) {
+    if (__builtin_expect(LaneBits(starts | stays), 0)) {
       I32 variance = average(squares(mean, starts | stays));
       I32 wide = (starts & (variance >= 11)) | (stays & (variance >= 8));
       knee = wide ? mean - 2 - Min(variance >> 3, Splat(6)) : knee;

@@ -36,7 +36,7 @@ inline const float* Read(const Array& array, int64_t start, int count, float* sc
   if (array.type == Type::kFloat16) {
     LoadHalves(from, scratch, count, [](const char* p) { return LoadF16(p); });
   } else {
-    LoadHalves(from, scratch, count, [](const char* p) { return F32(LoadU16(p) << 16); });
+    LoadHalves(from, scratch, count, [](const char* p) { return LoadBf16(p); });
   }
   return scratch;
 }

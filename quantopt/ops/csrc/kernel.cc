@@ -1,20 +1,24 @@
 // The loop over a leaf's tiles, for each rule. Built once for each instruction set.
 //
-// Memory is crossed once. A tile of coded state takes two passes in the L1 cache: the first
-// decodes, steps and measures each block, and the second encodes it on the grid that its measures
-// call for.
+// Memory is crossed once. One pass over a tile decodes, steps and measures each block. It also
+// encodes the unsigned moments, whose grids seldom move, on the grids that they have. A second pass
+// in the L1 cache encodes the signed moments, and any block whose measures call for a new grid.
 
 #include "floats.h"
 #include "job.h"
 #include "master.h"
 #include "moment.h"
+#include "prefetch.h"
 #include "rules.h"
 #include "stepper.h"
 #include "stochastic.h"
+#include "streams.h"
 #include "tiles.h"
 
 namespace quantopt {
 namespace {
+
+constexpr int kSharedScalars = sizeof(SharedScalars) / sizeof(float);
 
 // Not a multiple of 4096 bytes, so that loads from one array never wait on stores to another.
 struct alignas(64) Scratch {
@@ -43,62 +47,66 @@ void ToMoves(const Job& job, const Tile& tile, float* values, float* scratch) {
     __builtin_memcpy(Target(job.result, tile.start, nullptr), values, 4 * count);
 }
 
-// Reads a tile's gradients and parameters into `s`, calls `step`, and writes the output.
+// Whether the loops compute new parameters, and not a direction.
+bool InPlace(const Job& job) {
+  return job.output == Output::kParameter || job.output == Output::kMove;
+}
+
+// Calls `step` with a tile's gradients and parameters as float32, and writes the output.
 template <class Step>
-QUANTOPT_INLINE void StepTile(const Job& job, const Tile& tile, Streams& s, Scratch* scratch,
-                              Step step) {
+QUANTOPT_INLINE void StepTile(const Job& job, const Tile& tile, Scratch* scratch, Step step) {
   const SharedScalars shared = Load<SharedScalars>(job.scalars);
   const int count = tile.size();
-  float *grad = scratch[0].values, *out = scratch[1].values;
-  s.grad = Read(job.grad, tile.start, count, grad);
-  float* param = InPlace(job) ? out : scratch[2].values;
-  s.param = job.param.in ? Read(job.param, tile.start, count, param) : nullptr;
-  if (shared.l2 != 0 && s.param) {
-    for (int i = 0; i < count; ++i)
-      grad[i] = shared.grad_scale * s.grad[i] + shared.l2 * s.param[i];
-    s.grad = grad;
-  } else if (shared.grad_scale != 1) {
-    for (int i = 0; i < count; ++i) grad[i] = shared.grad_scale * s.grad[i];
-    s.grad = grad;
+  float* room = scratch[InPlace(job) ? 1 : 2].values;
+  const float* grad = Read(job.grad, tile.start, count, scratch[0].values);
+  const float* param = job.param.in ? Read(job.param, tile.start, count, room) : nullptr;
+  float grad_scale = shared.grad_scale;
+  if (shared.l2 != 0 && param) {
+    float* decayed = scratch[0].values;
+    for (int i = 0; i < count; ++i) decayed[i] = grad_scale * grad[i] + shared.l2 * param[i];
+    grad = decayed, grad_scale = 1;
   }
   const Type rounded = InPlace(job) ? job.param.type : job.result.type;
   const bool master = job.correction.in, bfloat16 = rounded == Type::kBfloat16;
   const bool moves = job.output == Output::kMove;
   if (master) {
     const auto join = bfloat16 ? JoinWeights<Type::kBfloat16> : JoinWeights<Type::kFloat16>;
-    join(param, job.correction.in + tile.start, count);
+    join(room, job.correction.in + tile.start, count);
   }
-  s.out = job.result.out && !moves ? Target(job.result, tile.start, out) : out;
-  step();
+  float* out = scratch[1].values;
+  if (job.result.out && !moves) out = Target(job.result, tile.start, out);
+  step(Streams{grad, param, out, grad_scale, tile.start});
   if (job.output == Output::kNothing) return;
   if (job.output == Output::kUpdate)
-    ToUpdates(shared, shared.shrink != 0 ? s.param : nullptr, s.out, count);
+    ToUpdates(shared, shared.shrink != 0 ? param : nullptr, out, count);
   const uint32_t phase = job.count * job.stride;
   if (master) {
     const auto split = bfloat16 ? SplitWeights<Type::kBfloat16> : SplitWeights<Type::kFloat16>;
-    split(s.out, job.correction.out + tile.start, tile.start + job.seed, count, phase);
+    split(out, job.correction.out + tile.start, tile.start + job.seed, count, phase);
   } else if (job.stride && bfloat16) {
-    RoundStochastically<Type::kBfloat16>(s.out, tile.start + job.seed, count, phase);
+    RoundStochastically<Type::kBfloat16>(out, tile.start + job.seed, count, phase);
   } else if (job.stride && rounded == Type::kFloat16) {
-    RoundStochastically<Type::kFloat16>(s.out, tile.start + job.seed, count, phase);
+    RoundStochastically<Type::kFloat16>(out, tile.start + job.seed, count, phase);
   }
-  if (moves) ToMoves(job, tile, s.out, scratch[2].values);
-  Commit(job.result, tile.start, count, s.out);
+  if (moves) ToMoves(job, tile, out, scratch[2].values);
+  Commit(job.result, tile.start, count, out);
 }
 
 template <class R>
 void StepFloats(const Job& job, int64_t first, int64_t last) {
   FlushDenormals flush;
   Scratch scratch[3 + kMaxMoments];
+  const R rule(job.scalars + kSharedScalars);
+  const auto step = InPlace(job) ? StepFloatMoments<R, Weights> : StepFloatMoments<R, Directions>;
   for (Tile tile(job, first); tile.Advance(job, last);) {
-    Streams s = {};
+    FloatMoments moments = {};
     for (int k = 0; k < R::kMoments; ++k) {
-      s.old[k] = Read(job.moments[k], tile.start, tile.size(), scratch[3 + k].values);
-      s.next[k] = Target(job.moments[k], tile.start, scratch[3 + k].values);
+      moments.old[k] = Read(job.moments[k], tile.start, tile.size(), scratch[3 + k].values);
+      moments.next[k] = Target(job.moments[k], tile.start, scratch[3 + k].values);
     }
-    StepTile(job, tile, s, scratch, [&] { StepValues<R, false>(job, s, tile.size()); });
+    StepTile(job, tile, scratch, [&](Streams s) { step(job, rule, s, moments, tile.size()); });
     for (int k = 0; k < R::kMoments; ++k)
-      Commit(job.moments[k], tile.start, tile.size(), s.next[k]);
+      Commit(job.moments[k], tile.start, tile.size(), moments.next[k]);
   }
 }
 
@@ -106,34 +114,35 @@ void StepFloats(const Job& job, int64_t first, int64_t last) {
 // that memory first.
 bool BypassesCache(const Job& job) {
   return job.output == Output::kDirection && job.large && job.result.type == Type::kFloat32 &&
-         job.result.out != job.grad.in && FillsVectors(job) &&
+         job.result.out != job.grad.in && job.segment % kLanes == 0 && job.block % kLanes == 0 &&
          uintptr_t(job.result.out) % sizeof(F32) == 0;
 }
 
 template <class R, class... Coders>
 void StepCodedTiles(const Job& job, int64_t first, int64_t last, Coders&... coders) {
   Scratch scratch[3];
-  const bool bypass = BypassesCache(job), has_tails = !FillsVectors(job);
-  const auto step_blocks =
-      InPlace(job) ? StepBlocks<R, true, Coders...> : StepBlocks<R, false, Coders...>;
-  const Array& other = job.param.in ? job.param : job.result;
-  const bool fetches_result = !bypass && job.result.out != job.grad.in;
-  const char* other_memory = job.param.in ? other.in : fetches_result ? other.out : nullptr;
+  const bool bypass = BypassesCache(job), bfloat16 = Bfloat16Weights::Takes(job);
+  const auto step =
+      InPlace(job) ? StepBlocks<R, Weights, Coders...> : StepBlocks<R, Directions, Coders...>;
+  const float grad_scale = Load<SharedScalars>(job.scalars).grad_scale;
+  const R rule(job.scalars + kSharedScalars);
   for (Tile tile(job, first); tile.Advance(job, last);) {
-    // The first pass is the longer. It fetches the gradients and half of the other array, and the
-    // moments share the rest while they are encoded.
-    const Prefetcher grads(job.grad.in, Width(job.grad.type), tile.start, kRun / 2);
-    const Prefetcher first_half(other_memory, Width(other.type), tile.start, kRun / 2);
+    Prefetcher ahead = Prefetcher::ForStepping(job, tile, !bypass);
     (coders.Open(tile), ...);
-    Streams s = {};
-    StepTile(job, tile, s, scratch, [&] {
-      step_blocks(job.scalars, s, tile, bypass, grads, first_half, coders...);
-      if (has_tails) StepTails<R>(job, s, tile, coders...);
-    });
+    if (bfloat16) {
+      const int64_t at = 2 * tile.start;
+      const Streams s = {job.grad.in + at, job.param.in + at, job.result.out + at, grad_scale,
+                         tile.start};
+      StepBlocks<R, Bfloat16Weights>(job, rule, s, tile, ahead, coders...);
+    } else {
+      StepTile(job, tile, scratch, [&](Streams s) {
+        s.bypass = bypass;
+        step(job, rule, s, tile, ahead, coders...);
+      });
+    }
+    ahead = Prefetcher::ForEncoding(job, tile, !bypass);
     (coders.ChooseGrids(tile), ...);
-    constexpr int kShare = (kRun / 2 + R::kMoments - 1) / R::kMoments;
-    Prefetcher second_half(other_memory, Width(other.type), tile.start + tile.size() / 2, kShare);
-    ((second_half = coders.Encode(tile, second_half)), ...);
+    (coders.Encode(tile, ahead), ...);
   }
   if (bypass) FinishStoresPastCache();
 }

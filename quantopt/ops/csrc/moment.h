@@ -3,13 +3,18 @@
 
 #include "codecs.h"
 #include "job.h"
+#include "measures.h"
 #include "nibbles.h"
+#include "prefetch.h"
 #include "tiles.h"
 
 namespace quantopt {
 namespace {
 
 // Takes a tile in stages: Open it, pass each block through a Cursor, ChooseGrids, and Encode.
+//
+// An unsigned moment's grid seldom moves. So at 8 bits its cursor guesses that it will stay, and
+// writes the new codes at once. Encode then writes only the blocks for which that was wrong.
 template <Kind kKind>
 class CodedMoment {
   static constexpr bool kSigned = IsSigned(kKind);
@@ -18,23 +23,43 @@ class CodedMoment {
  public:
   // Decodes a block's vectors and takes their new values. It lives in registers.
   struct Cursor {
-    const uint8_t* codes;
-    float* values;
-    U32 base, step;
-    F32 unit;
-    Stats stats;
+    CodedMoment& moment;
+    const uint8_t* const codes;
+    uint8_t* const guesses;  // Null if the codes must wait for the new grid.
+    const float* dither = nullptr;
+    U32 base = {}, step = {};
+    F32 scale = {};
+    Stats stats = Stats();
+
+    QUANTOPT_INLINE void Begin(int64_t block, int64_t start) {
+      base = Splat(moment.bases_[block]), step = Splat(moment.steps_[block]);
+      scale = Splat(moment.scales_[block]), stats = Stats();
+      if (!kSigned) dither = moment.dither_ + moment.shifts_[block] - start;
+    }
+
+    QUANTOPT_INLINE void Fetch(int64_t i) const { Prefetch(uintptr_t(codes) + i + 2 * kAhead); }
 
     QUANTOPT_INLINE F32 Get(int64_t i, bool linear) const {
-      if (linear && kSigned) return DecodeLinear(codes + i, unit);
+      if (linear && kSigned) return DecodeLinear(codes + i, scale);
       return Decode<kKind>(codes + i, base, step);
     }
 
     QUANTOPT_INLINE F32 GapAt(F32 x) const { return Gap(x, base, step); }
 
-    QUANTOPT_INLINE void Put(int64_t i, F32 x) {
-      Store(values + i, x);
-      stats.Add(x);
+    // Takes new values, of which only the `fresh` lanes have not come before. An unsigned kind
+    // also sets `guess` to their codes on the old grid.
+    QUANTOPT_INLINE void Put(int64_t i, F32 x, I32 fresh, I32& guess) {
+      Store(moment.new_.values + i, x);
+      stats.Add(x, fresh);
+      if (!kSigned) guess = ToCodes<kKind>(x, base, scale, Load<F32>(dither + i));
     }
+
+    template <int kCount>
+    QUANTOPT_INLINE void WriteGuesses(int64_t i, const I32 (&guess)[kCount]) const {
+      if (!kSigned && guesses) StoreCodes<false>(guesses + i, guess, 1, 255);
+    }
+
+    QUANTOPT_INLINE void End(int64_t block) const { moment.new_.Set(block, stats); }
   };
 
   CodedMoment(const Job& job, int index)
@@ -42,151 +67,153 @@ class CodedMoment {
         bits_(job.bits),
         top_(TopCode(kKind, job.bits)),
         count_(job.count),
-        length_(job.segment % job.block == 0 ? job.block : 0),
         codes_(job.moments[index]),
         metas_(job.metas[index]),
-        nibbles_(length_) {
+        nibbles_(job.segment % job.block == 0 ? job.block : 0) {
     for (int i = 0; i < kDitherShifts + job.block + 4 * kLanes; i += kLanes) {
       Store(dither_ + i, Dither<kKind>(index, i, job.count));
     }
   }
 
   QUANTOPT_INLINE void Open(const Tile& tile) {
-    CopyWords(meta_, metas_.in + 4 * tile.first_block, tile.blocks);
+    const char* words = metas_.in + 4 * tile.first_block;
+    CopyWords(meta_, words, tile.blocks);
+    Prefetch(uintptr_t(words) + 8 * kTileBlocks),
+        Prefetch(uintptr_t(words) + 8 * kTileBlocks + kLine);
+    curved_ = 0;
     for (int b = 0; b < tile.blocks; b += kLanes) {
-      Grid grid = Grid::Unpack(Load<U32>(meta_ + b));
-      Store(bases_ + b, grid.Base());
-      Store(steps_ + b, grid.step);
-      if (kSigned) Store(units_ + b, grid.Unit(top_));
+      const Grid grid = Grid::Unpack(Load<U32>(meta_ + b));
+      const F32 unit = SetGrids(tile, b, grid, I32{});
+      Store(scales_ + b, kSigned ? unit : 1.0f / ToFloat(grid.step));
     }
     old_codes_ = reinterpret_cast<const uint8_t*>(codes_.in) + Start(tile);
-    if (bits_ == 4) {
-      nibbles_.Unpack(tile, old_codes_);
-      old_codes_ = nibbles_.bytes();
-    }
+    if (bits_ == 8) return;
+    for (int i = 0; i < tile.packed_size; i += kLine)
+      Prefetch(uintptr_t(old_codes_) + tile.packed_size + i);
+    nibbles_.Unpack(tile, old_codes_);
+    old_codes_ = nibbles_.bytes();
   }
 
-  // Whether a block's signed codes may be taken as linear.
-  QUANTOPT_INLINE bool IsLinear(int block) const {
-    return !kSigned || Load<int32_t>(units_ + block);
+  // Whether all of the tile's signed codes may be taken as linear.
+  QUANTOPT_INLINE bool AllLinear(const Tile& tile) const {
+    return !kSigned || !(curved_ & tile.bits());
   }
 
-  QUANTOPT_INLINE Cursor Begin(int block) {
-    return {old_codes_,           values_, Splat(bases_[block]), Splat(steps_[block]),
-            Splat(units_[block]), {}};
+  QUANTOPT_INLINE Cursor MakeCursor(const Tile& tile) {
+    return {*this, old_codes_, bits_ == 8 ? Stored(tile) : nullptr};
   }
 
-  QUANTOPT_INLINE void End(int block, const Stats& s) {
-    largest_[block] = I32(s.largest);
-    if (Stats::kHasMean) least_[block] = I32(s.least), exponents_[block] = s.exponents;
+  // A stub is a block that is shorter than a vector.
+  QUANTOPT_INLINE Cursor StubCursor(const Tile& tile, int block) {
+    Cursor cursor = MakeCursor(tile);
+    cursor.Begin(block, 0);
+    return cursor;
   }
 
-  // Decodes `count` values that end a block and fill no vector.
-  F32 DecodeTail(int block, int start, int count) const {
+  F32 GetStub(const Tile& tile, int block) const {
     uint8_t codes[kLanes] = {};
-    __builtin_memcpy(codes, old_codes_ + start, count);
+    __builtin_memcpy(codes, old_codes_ + tile.offsets[block], tile.length(block));
     return Decode<kKind>(codes, Splat(bases_[block]), Splat(steps_[block]));
   }
 
-  // Puts those values where they are to be stepped, and returns that place.
-  float* BeginTail(int start, int count, F32 values) {
-    __builtin_memcpy(values_ + start, &values, 4 * count);
-    return values_ + start;
-  }
-
-  void EndTail(int block, int start, int count) {
-    Stats stats = {U32(largest_[block]), U32(least_[block]), exponents_[block]};
-    const I32 bits = Load<I32>(values_ + start), valid = LaneNumbers() < count;
-    const U32 least = stats.least;
-    stats.Add(F32(bits & valid));
-    stats.least = valid ? stats.least : least;
-    End(block, stats);
+  void PutStub(const Tile& tile, int block, F32 values) {
+    __builtin_memcpy(new_.values + tile.offsets[block], &values, 4 * tile.length(block));
+    const I32 valid = LaneNumbers() < tile.length(block);
+    Stats stats;
+    stats.Add(valid ? values : Splat(values[0]), valid);
+    new_.Set(block, stats);
   }
 
   QUANTOPT_INLINE void ChooseGrids(const Tile& tile) {
+    curved_ = 0, unwritten_ = kSigned || bits_ == 4 ? ~0u : 0;
     for (int b = 0; b < tile.blocks; b += kLanes) {
-      Stats stats = Gather(tile, b);
-      I32 slow;
-      auto squares = [&](I32 means, I32 wanted) { return Squares(tile, b, means, wanted); };
-      const Grid previous = Grid::Unpack(Load<U32>(meta_ + b));
-      Grid grid = ChooseGrid<kKind>(stats, bits_, narrow_, previous, slow, squares);
-      const U32 numbers = U32(LaneNumbers()) + uint32_t(tile.first_block + b);
-      Store(shifts_ + b, DitherShifts(numbers, count_, slow));
-      F32 unit = kSigned ? grid.Unit(top_) : F32{};
-      Store(meta_ + b, grid.Pack());
-      Store(bases_ + b, grid.Base());
+      I32 slow, unusual;
+      const Stats stats = new_.Gather(tile, b, bits_, unusual);
+      auto squares = [&](I32 means, I32 wanted) { return new_.Squares(tile, b, means, wanted); };
+      const U32 old = Load<U32>(meta_ + b);
+      const Grid grid = ChooseGrid<kKind>(stats, bits_, narrow_, Grid::Unpack(old), slow, squares);
+      const F32 unit = SetGrids(tile, b, grid, slow);
       Store(scales_ + b, 1.0f / (unit > 0 ? unit : ToFloat(grid.step)));
-      if (kSigned) Store(units_ + b, unit);
-      Store(steps_ + b, grid.step);
-      if (!kSigned) Store(counts_ + b, stats.nonzero);
+      Store(meta_ + b, grid.Pack());
+      if (!kSigned)
+        unwritten_ |= LaneBits(unusual | (tile.lengths(b) < kLanes) | (grid.Pack() != old)) << b;
     }
+    unwritten_ &= tile.bits();
     CopyWords(metas_.out + 4 * tile.first_block, meta_, tile.blocks);
   }
 
-  // Fetches from `ahead` once for each run of values, and returns where it has got to.
-  Prefetcher Encode(const Tile& tile, Prefetcher ahead) {
-    uint8_t* stored = reinterpret_cast<uint8_t*>(codes_.out) + Start(tile);
-    if (bits_ == 4) {
-      ahead = length_ == 64 ? EncodeBlocks<4, 64>(tile, nibbles_.bytes(), ahead)
-                            : EncodeBlocks<4, 0>(tile, nibbles_.bytes(), ahead);
-      nibbles_.Pack(tile, stored);
-      return ahead;
-    }
-    if (length_ == 128) return EncodeBlocks<8, 128>(tile, stored, ahead);
-    if (length_ == 64) return EncodeBlocks<8, 64>(tile, stored, ahead);
-    return EncodeBlocks<8, 0>(tile, stored, ahead);
+  QUANTOPT_INLINE void Encode(const Tile& tile, Prefetcher& ahead) {
+    if (!unwritten_) return;
+    if (bits_ == 8) return EncodeBlocks<8>(tile, Stored(tile), ahead);
+    EncodeBlocks<4>(tile, nibbles_.bytes(), ahead);
+    nibbles_.Pack(tile, Stored(tile));
   }
 
  private:
   int64_t Start(const Tile& tile) const { return bits_ == 8 ? tile.start : tile.packed_start; }
+  uint8_t* Stored(const Tile& tile) const {
+    return reinterpret_cast<uint8_t*>(codes_.out) + Start(tile);
+  }
 
-  // `kLength` is that of every block, or zero. Knowing it removes the inner loop.
-  template <int kBits, int kLength>
-  __attribute__((noinline)) Prefetcher EncodeBlocks(const Tile& tile, uint8_t* codes,
-                                                    Prefetcher ahead) {
-    constexpr int kFour = 4 * kLanes;
-    using Codes = Narrowed<kSigned>;
-    using Code = std::conditional_t<kSigned, int8_t, uint8_t>;
-    const Codes top = Codes{} + Code(TopCode(kKind, kBits)), bottom = kSigned ? -top : Codes{} + 1;
-    Prefetcher own(codes_.in, 1, Start(tile), 2 * kRun * kBits / 8);
-    for (int64_t b = 0, blocks = tile.blocks; b < blocks; ++b) {
-      const int64_t start = kLength ? b * kLength : tile.offsets[b];
-      const int length = kLength ? kLength : tile.length(b);
-      const float* dither = dither_ + shifts_[b];
-      const U32 base = Splat(bases_[b]);
-      const F32 scale = Splat(scales_[b]);
-      for (int i = 0; i < length; i += 2 * kRun) ahead.Fetch(), ahead.Fetch(), own.Fetch();
-      auto write = [&](Codes least, auto to_codes) QUANTOPT_INLINE_LAMBDA {
-        auto four = [&](int64_t i) QUANTOPT_INLINE_LAMBDA {
-          auto one = [&](int64_t at) {
-            return to_codes(Load<F32>(values_ + start + at), Load<F32>(dither + at));
-          };
-          Codes all =
-              Narrow<kSigned>(one(i), one(i + kLanes), one(i + 2 * kLanes), one(i + 3 * kLanes));
-          return Max(kBits == 8 ? all : Min(all, top), least);  // Narrow saturates at 8 bits.
-        };
-        int64_t i = 0;
-#pragma GCC unroll 4
-        for (; i + kFour <= length; i += kFour) Store(codes + start + i, four(i));
-        // Whatever follows the tile may be another thread's.
-        if (i < length) StoreFirst(codes + start + i, four(i), length - i);
-      };
-      if (kSigned && IsLinear(b)) {
-        write(bottom, [&](F32 x, F32 offset) { return ToLinearCodes(x, scale, offset); });
-      } else if (kKind != Kind::kMaximum && kBits == 4) {
-        write(kSigned ? bottom : Codes{}, [&, step = Splat(steps_[b])](F32 x, F32 offset) {
-          I32 code = ToCoarseCodes<kKind>(x, base, step, scale, offset);
+  // Takes the grids of the blocks from `first` on, and returns their units.
+  QUANTOPT_INLINE F32 SetGrids(const Tile& tile, int first, Grid grid, I32 slow) {
+    const U32 numbers = U32(LaneNumbers()) + uint32_t(tile.first_block + first);
+    Store(shifts_ + first, DitherShifts(numbers, count_, slow));
+    Store(bases_ + first, grid.Base());
+    Store(steps_ + first, grid.step);
+    const F32 unit = kSigned ? grid.Unit(top_) : F32{};
+    curved_ |= LaneBits(unit == 0) << first;
+    return unit;
+  }
+
+  template <int kBits>
+  __attribute__((noinline)) void EncodeBlocks(const Tile& tile, uint8_t* codes,
+                                              Prefetcher& shared) {
+    Prefetcher ahead = shared;
+    auto encode = [&](uint32_t blocks, auto linear) QUANTOPT_INLINE_LAMBDA {
+      for (; blocks; blocks &= blocks - 1) {
+        const int64_t b = __builtin_ctz(blocks), start = tile.offsets[b];
+        const float* dither = dither_ + shifts_[b] - start;
+        const U32 base = Splat(bases_[b]), step = Splat(steps_[b]);
+        const F32 scale = Splat(scales_[b]);
+        ahead.EncodeBlock();
+        WriteBlock<kBits>(codes, start, tile.offsets[b + 1], [&](int64_t i) QUANTOPT_INLINE_LAMBDA {
+          const F32 x = Load<F32>(new_.values + i), offset = Load<F32>(dither + i);
+          if (linear) return ToLinearCodes(x, scale, offset);
+          const I32 code = kKind != Kind::kMaximum && kBits == 4
+                               ? ToCoarseCodes<kKind>(x, base, step, scale, offset)
+                               : ToCodes<kKind>(x, base, scale, offset);
           return kSigned ? code : Max(code, Min(I32(x), Splat(1)));
         });
-      } else if (kSigned || counts_[b] == length) {
-        write(bottom, [&](F32 x, F32 offset) { return ToCodes<kKind>(x, base, scale, offset); });
-      } else {
-        write(Codes{}, [&](F32 x, F32 offset) {
-          return Max(ToCodes<kKind>(x, base, scale, offset), Min(I32(x), Splat(1)));
-        });
       }
+    };
+    if (kSigned) encode(unwritten_ & ~curved_, std::true_type());
+    encode(unwritten_ & curved_, std::false_type());
+    shared = ahead;
+  }
+
+  // Writes the codes from `start` to `end`, which `at(i)` gives a vector at a time. The last
+  // vectors end with the block, since what follows it may be another thread's.
+  template <int kBits, class At>
+  static QUANTOPT_INLINE void WriteBlock(uint8_t* codes, int64_t start, int64_t end, At at) {
+    constexpr int kTop = TopCode(kKind, kBits), kLeast = kSigned ? -kTop : 0, kTwo = 2 * kLanes;
+    auto two = [&](uint8_t* to, int64_t i) QUANTOPT_INLINE_LAMBDA {
+      StoreCodes<kSigned>(to, {at(i), at(i + kLanes)}, kLeast, kTop);
+    };
+    int64_t i = start;
+    for (; i + 2 * kTwo <= end; i += 2 * kTwo) {
+      const I32 four[] = {at(i), at(i + kLanes), at(i + kTwo), at(i + kTwo + kLanes)};
+      StoreCodes<kSigned>(codes + i, four, kLeast, kTop);
     }
-    return ahead;
+    if (i == end) return;
+    if (__builtin_expect(end - start >= kTwo, 1)) {
+      if (end - i > kTwo) two(codes + i, i);
+      two(codes + end - kTwo, end - kTwo);
+    } else {
+      uint8_t few[kTwo];
+      two(few, start);
+      __builtin_memcpy(codes + start, few, end - start);
+    }
   }
 
   // Compilers make a slow string instruction of a short copy whose length they do not know.
@@ -202,90 +229,19 @@ class CodedMoment {
     copy(uint32_t{});
   }
 
-  static QUANTOPT_INLINE void StoreFirst(uint8_t* to, Narrowed<kSigned> codes, int count) {
-    __builtin_memcpy(to, &codes, count);
-  }
-
-  // Returns the statistics of up to kLanes blocks from `first` on, one in each lane.
-  QUANTOPT_INLINE Stats Gather(const Tile& tile, int first) {
-    for (int b = tile.blocks; b < first + kLanes; ++b) End(b, Stats());
-    Stats all = Reduce(first);
-    all.nonzero = Load<I32>(tile.offsets + first + 1) - Load<I32>(tile.offsets + first);
-    const I32 bad = all.largest >= uint32_t(kHugeBits);
-    const I32 has_zeros = (all.least == 0) & (all.largest > 0);
-    if (__builtin_expect(Any(bad | has_zeros), 0)) {
-      I32 nonzero = all.nonzero;
-      for (int lane = 0; lane < kLanes; ++lane) {
-        if (!bad[lane] && !has_zeros[lane]) continue;
-        const int b = first + lane;
-        const Stats stats = Measure(values_ + tile.offsets[b], tile.length(b), bad[lane]);
-        End(b, stats);
-        nonzero[lane] = 0;
-        for (int i = 0; i < kLanes; ++i) nonzero[lane] += stats.nonzero[i];
-      }
-      all = Reduce(first);
-      all.nonzero = nonzero;
-    }
-    all.nonzero &= all.largest > 0;
-    return all;
-  }
-
-  QUANTOPT_INLINE Stats Reduce(int first) const {
-    Stats all;
-    all.largest =
-        U32(ReduceEach(largest_ + first, [](I32 a, I32 b) { return I32(Max(U32(a), U32(b))); }));
-    if (!Stats::kHasMean) return all;
-    all.least =
-        U32(ReduceEach(least_ + first, [](I32 a, I32 b) { return I32(Min(U32(a), U32(b))); }));
-    all.exponents = ReduceEach(exponents_ + first, [](I32 a, I32 b) { return a + b; });
-    return all;
-  }
-
-  // For the `wanted` blocks from `first` on, sums the squares of their exponents less `means`.
-  __attribute__((noinline)) I32 Squares(const Tile& tile, int first, I32 means, I32 wanted) const {
-    I32 sums[kLanes] = {};
-    for (int lane = 0; lane < kLanes && first + lane < tile.blocks; ++lane) {
-      const int start = tile.offsets[first + lane], length = tile.length(first + lane);
-      for (int i = 0; wanted[lane] && i < length; i += kLanes) {
-        const I32 magnitude = MagnitudeBits(Load<F32>(values_ + start + i));
-        const I32 off = (magnitude >> 23) - means[lane];
-        sums[lane] += (off * off) & (magnitude > 0) & (LaneNumbers() < length - i);
-      }
-    }
-    return ReduceEach(sums, [](I32 a, I32 b) { return a + b; });
-  }
-
-  // Returns the statistics of a block's finite values other than zero. With `repair`, it also
-  // turns NaN into zero and infinities into the largest finite magnitude.
-  static __attribute__((noinline)) Stats Measure(float* values, int length, bool repair) {
-    Stats stats;
-    for (int i = 0; i < length; i += kLanes) {
-      I32 magnitude = MagnitudeBits(Load<F32>(values + i));
-      stats.AddAny(magnitude, (magnitude < kHugeBits) & (LaneNumbers() < length - i));
-    }
-    if (!repair) return stats;
-    uint32_t largest = 0;
-    for (int lane = 0; lane < kLanes; ++lane) largest = Max<uint32_t>(largest, stats.largest[lane]);
-    for (int i = 0; i < length; ++i) {
-      uint32_t bits = Load<uint32_t>(values + i), magnitude = bits & 0x7FFFFFFF;
-      if (magnitude >= uint32_t(kHugeBits)) magnitude = magnitude > 0x7F800000 ? 0 : largest;
-      Store(values + i, IsSigned(kKind) ? (bits & 0x80000000) | magnitude : magnitude);
-    }
-    return stats;
-  }
-
   const bool narrow_;
   const int bits_, top_;
   const uint32_t count_;
-  const int length_;  // Of every block, or zero if some are short.
   const Array codes_, metas_;
   const uint8_t* old_codes_ = nullptr;
-  // One entry for each block of the tile.
+  // A bit for each block whose grid is not linear, and for each that Encode must write.
+  uint32_t curved_ = 0, unwritten_ = 0;
+  // One entry for each block of the tile. A scale is the codes for each unit of value or of height,
+  // except that a signed moment's cursor finds the value of one code there.
   alignas(64) uint32_t meta_[kTileBlocks] = {}, bases_[kTileBlocks], steps_[kTileBlocks];
-  alignas(64) float units_[kTileBlocks] = {}, scales_[kTileBlocks];
-  alignas(64) int32_t counts_[kTileBlocks], shifts_[kTileBlocks];
-  I32 largest_[kTileBlocks], least_[kTileBlocks] = {}, exponents_[kTileBlocks] = {};
-  alignas(64) float values_[kScratchValues];
+  alignas(64) float scales_[kTileBlocks];
+  alignas(64) int32_t shifts_[kTileBlocks];
+  Measures<kKind> new_;
   alignas(64) float dither_[kDitherShifts + kScratchValues + kLanes];
   Nibbles<kSigned> nibbles_;
 };

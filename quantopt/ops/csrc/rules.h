@@ -11,12 +11,12 @@ namespace {
 struct Rule {
   static constexpr bool usual = true;  // Whether Step takes its shortest way with these scalars.
 
+  // Turns moments into what is stored as codes.
   static QUANTOPT_INLINE void ToCoded(F32*) {}
-  static QUANTOPT_INLINE void FromCoded(F32*) {}
 
-  // Takes the decoded values, and the cursor that each came from.
+  // Undoes that. It also takes the cursor that each value came from.
   template <class... Cursors>
-  QUANTOPT_INLINE void AllowForRounding(F32*, const Cursors&...) const {}
+  QUANTOPT_INLINE void FromCoded(F32*, const Cursors&...) const {}
 };
 
 struct Descent : Rule {
@@ -74,6 +74,7 @@ struct Adam : Rule {
   // With no g_weight or eps_root, the other weights fold into two numbers: a tenth less time.
   bool usual;
   F32 root_scale, root_shift;
+  F32 memory;  // For how many steps AdaBelief's surprise remembers a rounding.
 
   explicit Adam(const float* s)
       : b1(Splat(s[0])),
@@ -90,7 +91,8 @@ struct Adam : Rule {
         uses_v(v_weight != 0),
         usual(s[4] > 0 && s[5] == 0 && s[6] > 0 && s[7] == 0),
         root_scale(Sqrt(v_weight) / m_weight),
-        root_shift(eps / m_weight) {}
+        root_shift(eps / m_weight),
+        memory(b1 * b1 / (1.0f - b1 * b1) * 0.85f) {}
 
   QUANTOPT_INLINE F32 Step(F32 g, F32* m) const {
     m[0] = Fma(b1, m[0], gain1 * g);
@@ -105,20 +107,20 @@ struct Adam : Rule {
     return Fma(m_weight, m[0], g_weight * g) / (Sqrt(square) + eps);
   }
 
+  static QUANTOPT_INLINE void ToCoded(F32* m) { m[0] = ToRatio(m[0], m[1]); }
+
   template <class Mu, class Nu, class... Rest>
-  QUANTOPT_INLINE void AllowForRounding(F32* m, const Mu& mu, const Nu& nu, const Rest&...) const {
+  QUANTOPT_INLINE void FromCoded(F32* m, const Mu& mu, const Nu& nu, const Rest&...) const {
+    const F32 ratio = m[0], v = m[1];
+    m[0] = ratio * RoughSqrt(v);
     if constexpr (kBelief) {
-      const F32 ratio = m[0], v = m[1], own = mu.GapAt(ratio), jump = nu.GapAt(v);
+      const F32 own = mu.GapAt(ratio), jump = nu.GapAt(v);
       const F32 of_nu = jump * Min(gain2, jump * (1.0f / 6) / Max(v, Splat(0x1p-126f)));
       const F32 variance = own * own * v * (1.0f / 6) + ratio * ratio * of_nu * 0.25f;
-      const F32 noise = Min(variance * (b1 * b1 / (1.0f - b1 * b1) * 0.85f), v * 3.0f);
+      const F32 noise = Min(variance * memory, v * 3.0f);
       m[1] = Max(v - gain2 * noise, v * 0.5f);
-      m[0] = ratio * (RoughSqrt(v) / RoughSqrt(m[1]));
     }
   }
-
-  static QUANTOPT_INLINE void ToCoded(F32* m) { m[0] = ToRatio(m[0], m[1]); }
-  static QUANTOPT_INLINE void FromCoded(F32* m) { m[0] *= RoughSqrt(m[1]); }
 };
 
 struct Ademamix : Rule {
@@ -151,7 +153,8 @@ struct Ademamix : Rule {
     m[0] *= per_root, m[1] *= per_root;
   }
 
-  static QUANTOPT_INLINE void FromCoded(F32* m) {
+  template <class... Cursors>
+  QUANTOPT_INLINE void FromCoded(F32* m, const Cursors&...) const {
     m[0] *= RoughSqrt(m[2]), m[1] *= RoughSqrt(m[2]);
   }
 };

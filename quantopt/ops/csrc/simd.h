@@ -38,8 +38,11 @@ typedef uint8_t U8 __attribute__((vector_size(4 * kLanes)));
 template <bool kSigned>
 using Narrowed = std::conditional_t<kSigned, I8, U8>;
 
-// No wider than half a usual block of 4-bit codes.
-constexpr int kBytes = kLanes == 4 ? 16 : 32;
+// The values that the innermost loops take at once. Each run asks for more memory.
+constexpr int kRun = kLanes == 4 ? 16 : 32, kRunVectors = kRun / kLanes;
+
+// A run's codes. It is no wider than half a usual block of 4-bit codes.
+constexpr int kBytes = kRun;
 typedef uint8_t Bytes __attribute__((vector_size(kBytes)));
 
 template <class V>
@@ -222,6 +225,42 @@ QUANTOPT_INLINE Narrowed<kSigned> Narrow(I32 a, I32 b, I32 c, I32 d) {
 
 #endif
 
+// Stores one, two or four vectors of codes as bytes, clipped to [least, most].
+template <bool kSigned, int kCount>
+QUANTOPT_INLINE void StoreCodes(void* to, const I32 (&codes)[kCount], int least, int most) {
+  using Codes = Narrowed<kSigned>;
+  using Code = std::conditional_t<kSigned, int8_t, uint8_t>;
+  Codes bytes = Narrow<kSigned>(codes[0], codes[1 % kCount], codes[2 % kCount], codes[3 % kCount]);
+  if (most < (kSigned ? 127 : 255)) bytes = Min(bytes, Codes{} + Code(most));
+  bytes = Max(bytes, Codes{} + Code(least));
+  __builtin_memcpy(to, &bytes, kCount * kLanes);
+}
+
+QUANTOPT_INLINE F32 LoadBf16(const void* p) {
+#if defined(QUANTOPT_avx2)
+  const I32 spread = {0x0100FFFF, 0x0302FFFF, 0x0504FFFF, 0x0706FFFF,
+                      0x0908FFFF, 0x0B0AFFFF, 0x0D0CFFFF, 0x0F0EFFFF};
+  return F32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(Load<__m128i>(p)), __m256i(spread)));
+#else
+  return F32(LoadU16(p) << 16);
+#endif
+}
+
+// The high halves of two vectors' lanes, in order.
+QUANTOPT_INLINE U32 HighHalves(U32 a, U32 b) {
+#if defined(QUANTOPT_avx512)
+  return U32(_mm512_permutex2var_epi16(__m512i(a), __m512i(LaneNumbers() * 0x40004 + 0x30001),
+                                       __m512i(b)));
+#elif defined(QUANTOPT_avx2)
+  return U32(
+      _mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(a >> 16), __m256i(b >> 16)), 0xD8));
+#elif defined(QUANTOPT_sse2)
+  return U32(_mm_packs_epi32(__m128i(I32(a) >> 16), __m128i(I32(b) >> 16)));
+#else
+  return U32(vuzp2q_u16(uint16x8_t(a), uint16x8_t(b)));
+#endif
+}
+
 // `to` is aligned. Other threads see such stores only after FinishStoresPastCache.
 QUANTOPT_INLINE void StorePastCache(float* to, F32 x) {
 #if defined(QUANTOPT_avx512)
@@ -280,13 +319,16 @@ QUANTOPT_INLINE I32 ReduceEach(const I32* vectors, Op op) {
   }
 }
 
-QUANTOPT_INLINE bool Any(I32 mask) {
-#if defined(QUANTOPT_avx2)
+// A bit for each lane that is set in `mask`.
+QUANTOPT_INLINE uint32_t LaneBits(I32 mask) {
+#if defined(QUANTOPT_avx512)
+  return _mm512_movepi32_mask(__m512i(mask));
+#elif defined(QUANTOPT_avx2)
   return _mm256_movemask_ps(F32(mask));
+#elif defined(QUANTOPT_sse2)
+  return _mm_movemask_ps(F32(mask));
 #else
-  int32_t any = 0;
-  for (int lane = 0; lane < kLanes; ++lane) any |= mask[lane];
-  return any;
+  return vaddvq_s32(mask & I32{1, 2, 4, 8});
 #endif
 }
 

@@ -1,158 +1,146 @@
-// The innermost loops: a rule over a run of vectors, whose moments are floats or codes.
+// The innermost loops: a rule over a tile's vectors, whose moments are floats or codes.
 #pragma once
 
 #include "job.h"
+#include "prefetch.h"
 #include "simd.h"
+#include "streams.h"
 #include "tiles.h"
 
 namespace quantopt {
 namespace {
 
-constexpr int kSharedScalars = sizeof(SharedScalars) / sizeof(float);
-
-// A tile's float32 values. `out` takes the new parameters or the direction.
-struct Streams {
-  const float *grad, *param, *old[kMaxMoments];
-  float *out, *next[kMaxMoments];
-};
-
-// Whether the loops compute new parameters, and not a direction.
-inline bool InPlace(const Job& job) {
-  return job.output == Output::kParameter || job.output == Output::kMove;
+// Steps `count` values from `first` on, which fill no vector. They take the same arithmetic
+// as the others, through padded copies.
+template <class R, class Form>
+__attribute__((noinline)) void StepFew(const Job& job, const R& rule, const Streams& s, int first,
+                                       int count, F32* moments) {
+  const int offset = Form::kWidth * first, bytes = Form::kWidth * count;
+  F32 grad = {}, out = {};
+  __builtin_memcpy(&grad, static_cast<const char*>(s.grad) + offset, bytes);
+  if (Form::kInPlace) __builtin_memcpy(&out, static_cast<const char*>(s.param) + offset, bytes);
+  const Form form(job, {&grad, &out, &out, s.grad_scale, s.start + first});
+  form.Write(0, {form.Result(0, 0, rule.Step(form.Gradient(0), moments))});
+  __builtin_memcpy(static_cast<char*>(s.out) + offset, &out, bytes);
 }
 
-// Steps one vector: the rule, and in place the parameters too.
-template <class R, bool kInPlace>
-struct Stepper {
-  const R rule;
-  const F32 rate, shrink;
-  const I32 decays;  // Keeps an infinite parameter out of a product with zero.
-  const float *grad, *param;
-
-  QUANTOPT_INLINE Stepper(const float* scalars, const Streams& s)
-      : rule(scalars + kSharedScalars),
-        rate(Splat(-Load<SharedScalars>(scalars).rate)),
-        shrink(Splat(-Load<SharedScalars>(scalars).shrink)),
-        decays(shrink != 0),
-        grad(s.grad),
-        param(s.param) {}
-
-  // Steps the moments, and returns what belongs in `out`. Coded moments come and go decoded.
-  template <bool kCoded>
-  QUANTOPT_INLINE F32 Step(int64_t i, F32* m) const {
-    if (kCoded) R::FromCoded(m);
-    F32 result = rule.Step(Load<F32>(grad + i), m);
-    if (kCoded) R::ToCoded(m);
-    if (!kInPlace) return result;
-    F32 p = Load<F32>(param + i);
-    return p + Fma(rate, result, shrink * F32(I32(p) & decays));
-  }
+// A tile's moments as float32.
+struct FloatMoments {
+  const float* old[kMaxMoments];
+  float* next[kMaxMoments];
 };
 
-template <class R, bool kCoded, bool kInPlace>
-__attribute__((noinline)) void StepVectors(const float* scalars, const Streams& streams,
-                                           int count) {
-  const Stepper<R, kInPlace> stepper(scalars, streams);
-  const Streams s = streams;
-  for (int i = 0; i < count; i += kLanes) {
+template <class R, class Form>
+void StepFloatMoments(const Job& job, const R& shared, const Streams& s, FloatMoments moments,
+                      int count) {
+  const R rule = shared;  // No store can change a copy, so it stays in registers.
+  const Form form(job, s);
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
     F32 m[kMaxMoments];
-    for (int k = 0; k < R::kMoments; ++k) m[k] = Load<F32>(s.old[k] + i);
-    Store(s.out + i, stepper.template Step<kCoded>(i, m));
-    for (int k = 0; k < R::kMoments; ++k) Store(s.next[k] + i, m[k]);
+    for (int k = 0; k < R::kMoments; ++k) m[k] = Load<F32>(moments.old[k] + i);
+    form.Write(i, {form.Result(i, 0, rule.Step(form.Gradient(i), m))});
+    for (int k = 0; k < R::kMoments; ++k) Store(moments.next[k] + i, m[k]);
   }
+  if (i == count) return;
+  F32 m[kMaxMoments] = {};
+  for (int k = 0; k < R::kMoments; ++k)
+    __builtin_memcpy(m + k, moments.old[k] + i, 4 * (count - i));
+  StepFew<R, Form>(job, shared, s, i, count - i, m);
+  for (int k = 0; k < R::kMoments; ++k)
+    __builtin_memcpy(moments.next[k] + i, m + k, 4 * (count - i));
 }
 
-// A last partial vector takes the same code through padded copies, so it gives the same bits.
-template <class R, bool kCoded>
-void StepValues(const Job& job, const Streams& s, int count) {
-  auto step = InPlace(job) ? StepVectors<R, kCoded, true> : StepVectors<R, kCoded, false>;
-  int whole = count / kLanes * kLanes, bytes = 4 * (count - whole);
-  if (whole > 0) step(job.scalars, s, whole);
-  if (bytes == 0) return;
-  float grad[kLanes] = {}, out[kLanes] = {}, m[kMaxMoments][kLanes] = {};
-  __builtin_memcpy(grad, s.grad + whole, bytes);
-  if (InPlace(job)) __builtin_memcpy(out, s.param + whole, bytes);
-  for (int k = 0; k < R::kMoments; ++k) __builtin_memcpy(m[k], s.old[k] + whole, bytes);
-  step(job.scalars, {grad, out, {m[0], m[1], m[2]}, out, {m[0], m[1], m[2]}}, kLanes);
-  __builtin_memcpy(s.out + whole, out, bytes);
-  for (int k = 0; k < R::kMoments; ++k) __builtin_memcpy(s.next[k] + whole, m[k], bytes);
-}
-
-// A vector's step is one long chain of dependent operations. Two at once keep a core busier.
-constexpr int kTogether = 2;
-
-// Decodes, steps and measures the whole vectors of each block. With `bypass`, `s.out` and every
-// block are aligned to vectors, and the direction is stored past the cache. Each run of values
-// fetches from `fast` twice and from `slow` once.
-template <class R, bool kInPlace, class... Coders>
-__attribute__((noinline)) void StepBlocks(const float* scalars, const Streams& s, const Tile& tile,
-                                          bool bypass, Prefetcher fast, Prefetcher slow,
-                                          Coders&... coders) {
-  const Stepper<R, kInPlace> stepper(scalars, s);
-  float* const out = s.out;
-  const int blocks = tile.blocks;
-  for (int64_t b = 0; b < blocks; ++b) {
+// Decodes, steps and measures each block that fills a vector. With kUsual the rule takes its
+// shortest way and every signed block is linear, so there are fewer operations and values to hold.
+//
+// A block is some whole runs and then a tail. The tail's last vector ends with the block, so it may
+// repeat values of the vector before. The tail is therefore read first and written last, and such
+// values get the same result twice.
+template <bool kUsual, class R, class Form, class... Cursors>
+QUANTOPT_INLINE void StepVectors(const R& rule, const Form& form, const Tile& tile,
+                                 Prefetcher ahead, Cursors... cursors) {
+  auto direction = [&](int64_t i, F32* m) QUANTOPT_INLINE_LAMBDA {
+    int k = 0;
+    ((m[k++] = cursors.Get(i, kUsual)), ...);
+    rule.FromCoded(m, cursors...);
+    const F32 found = rule.Step(form.Gradient(i), m);
+    R::ToCoded(m);
+    return found;
+  };
+  for (int64_t b = 0, blocks = tile.blocks; b < blocks; ++b) {
     const int64_t start = tile.offsets[b], end = tile.offsets[b + 1];
-    auto step = [&](auto linear, auto... cursors) QUANTOPT_INLINE_LAMBDA {
-      auto several = [&](int64_t first, auto count) QUANTOPT_INLINE_LAMBDA {
-        F32 m[count][sizeof...(cursors)], result[count];
-        for (int v = 0; v < count; ++v) {
-          int k = 0;
-          ((m[v][k++] = cursors.Get(first + v * kLanes, linear)), ...);
-          stepper.rule.AllowForRounding(m[v], cursors...);
-          result[v] = stepper.template Step<true>(first + v * kLanes, m[v]);
-        }
-        for (int v = 0; v < count; ++v) {
-          const int64_t i = first + v * kLanes;
-          if (!kInPlace && bypass) {
-            StorePastCache(out + i, result[v]);
-          } else {
-            Store(out + i, result[v]);
-          }
-          int k = 0;
-          (cursors.Put(i, m[v][k++]), ...);
-        }
-      };
-      int64_t i = start;
-      for (; i <= end - kRun; i += kRun) {
-        fast.Fetch(), fast.Fetch(), slow.Fetch();
-#pragma GCC unroll 2
-        for (int at = 0; at < kRun; at += kTogether * kLanes) {
-          several(i + at, std::integral_constant<int, kTogether>());
-        }
-      }
+    if (__builtin_expect(end - start < kLanes, 0)) continue;
+    const int64_t tail = end - ((end - start) & (kRun - 1));
+    (cursors.Begin(b, start), ...);
+
+    F32 held[kRunVectors];
+    I32 held_codes[kRunVectors][R::kMoments];
 #pragma GCC unroll 1
-      for (; __builtin_expect(i <= end - kLanes, 0); i += kLanes)
-        several(i, std::integral_constant<int, 1>());
-      (coders.End(b, cursors.stats), ...);
-    };
-    // Each case is compiled as a loop of its own, with no branch in it and fewer values to hold.
-    if (!stepper.rule.usual) {
-      step(std::false_type(), coders.Begin(b)...);
-    } else if ((coders.IsLinear(b) && ...)) {
-      step(std::true_type(), coders.Begin(b)...);
-    } else {
-      step(std::false_type(), coders.Begin(b)...);
+    for (int64_t next = tail, v = 0; next < end; next += kLanes, ++v) {
+      const int64_t i = Min(next, end - kLanes);
+      ahead.Step(i, kLanes, Form::kWidth);
+      F32 m[R::kMoments];
+      held[v] = form.Result(i, 0, direction(i, m));
+      const I32 fresh = LaneNumbers() >= int32_t(next - i);
+      int k = 0;
+      ((cursors.Put(i, m[k], fresh, held_codes[v][k]), ++k), ...);
     }
+
+    for (int64_t i = start; i < tail; i += kRun) {
+      ahead.Step(i, kRun, Form::kWidth), (cursors.Fetch(i), ...);
+      I32 codes[R::kMoments][kRunVectors];
+#pragma GCC unroll 2
+      for (int pair = 0; pair < kRunVectors; pair += 2) {  // More at once would spill registers.
+        const int64_t at = i + pair * kLanes;
+        F32 m[2][R::kMoments], results[2];
+        for (int v = 0; v < 2; ++v)
+          results[v] = form.Result(i, pair + v, direction(at + v * kLanes, m[v]));
+        form.Write(at, results);
+        for (int v = 0, k = 0; v < 2; ++v, k = 0)
+          ((cursors.Put(at + v * kLanes, m[v][k], Splat(-1), codes[k][pair + v]), ++k), ...);
+      }
+      int k = 0;
+      (cursors.WriteGuesses(i, codes[k++]), ...);
+    }
+
+#pragma GCC unroll 1
+    for (int64_t next = tail, v = 0; next < end; next += kLanes, ++v) {
+      const int64_t i = Min(next, end - kLanes);
+      form.Write(i, {held[v]});
+      int k = 0;
+      (cursors.WriteGuesses(i, {held_codes[v][k++]}), ...);
+    }
+    (cursors.End(b), ...);
   }
 }
 
-// Steps the values that end a block and fill no vector.
-template <class R, class... Coders>
-void StepTails(const Job& job, const Streams& s, const Tile& tile, Coders&... coders) {
+// Steps the blocks that fill no vector. `step` is a StepFew.
+template <class R, class Step, class... Coders>
+__attribute__((noinline)) void StepStubs(const Job& job, const R& rule, const Streams& s,
+                                         const Tile& tile, Step step, Coders&... coders) {
   for (int b = 0; b < tile.blocks; ++b) {
-    const int count = tile.length(b) % kLanes, start = tile.offsets[b + 1] - count;
-    if (count == 0) continue;
-    const float* param = InPlace(job) ? s.param + start : nullptr;
-    F32 m[] = {coders.DecodeTail(b, start, count)...};
-    R(job.scalars + kSharedScalars).AllowForRounding(m, coders.Begin(b)...);
-    const F32* next = m;
-    Streams tail = {
-        s.grad + start, param, {}, s.out + start, {coders.BeginTail(start, count, *next++)...}};
-    for (int k = 0; k < R::kMoments; ++k) tail.old[k] = tail.next[k];
-    StepValues<R, true>(job, tail, count);
-    (coders.EndTail(b, start, count), ...);
+    if (tile.length(b) >= kLanes) continue;
+    F32 m[] = {coders.GetStub(tile, b)...};
+    rule.FromCoded(m, coders.StubCursor(tile, b)...);
+    step(job, rule, s, tile.offsets[b], tile.length(b), m);
+    R::ToCoded(m);
+    int k = 0;
+    (coders.PutStub(tile, b, m[k++]), ...);
   }
+}
+
+template <class R, class Form, class... Coders>
+__attribute__((noinline)) void StepBlocks(const Job& job, const R& shared, const Streams& s,
+                                          const Tile& tile, Prefetcher ahead, Coders&... coders) {
+  const R rule = shared;  // No store can change a copy, so it stays in registers.
+  const Form form(job, s);
+  if (rule.usual && (coders.AllLinear(tile) && ...)) {
+    StepVectors<true>(rule, form, tile, ahead, coders.MakeCursor(tile)...);
+  } else {
+    StepVectors<false>(rule, form, tile, ahead, coders.MakeCursor(tile)...);
+  }
+  if (tile.has_stubs) StepStubs(job, shared, s, tile, StepFew<R, Form>, coders...);
 }
 
 }  // namespace

@@ -12,11 +12,15 @@ template <Type kType>
 constexpr int kDropped = kType == Type::kFloat16 ? 13 : 16;
 
 // Draws of `bits` bits. `start` is the first value's place in its leaf plus its seed, and `phase`
-// is the step count times a stride.
-QUANTOPT_INLINE U32 Noise(int bits, int64_t start, uint32_t phase) {
-  U32 mixed = (U32(LaneNumbers()) + uint32_t(start)) * kWeyl;
+// is the step count times a stride. The draws are for the `vector`-th vector from there.
+QUANTOPT_INLINE U32 Noise(int bits, int64_t start, uint32_t phase, int vector = 0) {
+  U32 mixed = U32(LaneNumbers() + vector * kLanes) * kWeyl + uint32_t(start) * kWeyl;
   return ((mixed ^ mixed >> 15) * kGolden + phase) >> (32 - bits);
 }
+
+// A float whose high half is `x` rounded to bfloat16 by a draw of 16 bits. An infinity's low half
+// is zero, so it stays. A NaN's may not be.
+QUANTOPT_INLINE U32 WithNoise(F32 x, U32 noise) { return U32(x) + (noise & U32(x == x)); }
 
 template <Type kType>
 QUANTOPT_INLINE F32 Lift(F32 size) {
