@@ -188,6 +188,45 @@ def test_every_length_of_a_last_vector(isa):
         assert_close(decode(codes, meta, kind), g[0], 0.03)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16], ids=["float32", "bfloat16"])
+def test_real_widths_step_in_place_as_through_xla(dtype, isa):
+    """Their blocks have 72, 80, 96, 120 and 125 values, and those of 1027 have 128 and 3."""
+    found, expected = (real_widths(dtype, backend) for backend in ("cpu", "xla"))
+    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        if ours.dtype == np.float32:
+            assert_close(ours, theirs, 1e-6)
+        elif ours.size:
+            assert (ours != theirs).mean() < 0.01
+
+
+def real_widths(dtype, backend):
+    """Takes one clipped step after forty, by when most second moments keep their grids."""
+
+    def make(backend):
+        tx = quantopt.adamw8bit(0.1, b2=0.95, weight_decay=0.1, backend=backend)
+        return quantopt.in_place(optax.chain(quantopt.clip_by_global_norm(1.0), tx))
+
+    params = [normal((8, width), width, dtype) for width in (576, 1280, 768, 3840, 1000, 1027)]
+    grads = noise_like(params, steps=41)
+    before = run(make("cpu"), params, jax.tree.map(lambda g: g[1:], grads))
+    last = jax.tree.map(lambda g: g[0], grads)
+    return jax.device_get(stepper(make(backend), "update")(last, before.state, before.params)[:2])
+
+
+def test_rounding_in_registers_keeps_what_is_not_finite(isa):
+    """The noise must not carry out of a NaN whose low bits are set."""
+    params = np.resize(np.array([np.inf, -np.inf, 1], jnp.bfloat16), (64, 80))
+    zeros, nan = np.zeros_like(params), np.uint32(0xFFFFFFFF).view(np.float32)
+
+    @jax.jit
+    def stepped(rate):
+        tx = quantopt.sgd8bit(rate, 0.9, backend="cpu")
+        return quantopt.apply_gradients(tx, zeros, tx.init(params), params)[0]
+
+    assert_identical(stepped(0.1), params)
+    assert np.isnan(np.asarray(stepped(nan), np.float32)).all()
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16], ids=["bfloat16", "float16"])
 def test_every_half_precision_value_converts(dtype, isa):
     patterns = np.arange(2**16, dtype=np.uint16).view(dtype)
