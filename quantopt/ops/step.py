@@ -123,8 +123,8 @@ def step_moments(
         assert blocks is not None
         old_grids = [grids.Grid.unpack(meta) for meta in x.metas]
         values = tuple(map(grids.decode, x.moments, old_grids, spec.rule.moments.values()))
-        values = spec.rule.allow_for_rounding(own, values, old_grids)
-        direction, moments = spec.rule.step(own, g, spec.rule.from_coded(values))
+        old = spec.rule.allow_for_rounding(own, values, old_grids)
+        direction, moments = spec.rule.step(own, g, old)
         new = Results(*_encode(spec, moments, old_grids, blocks, x.step_count))
     else:
         direction, moments = spec.rule.step(own, g, tuple(m.astype(jnp.float32) for m in x.moments))

@@ -110,9 +110,10 @@ class Adam(Rule):
         long as ``mu`` does. At most ``_MOST_NOISE`` times ``nu`` is put down to them, so that an
         error in this estimate cannot blow up a step.
         """
+        m, v, *rest = self.from_coded(values)
         if not self.belief:
-            return values
-        s, (ratio, v, *rest) = self.Scalars(*scalars), values
+            return (m, v, *rest)
+        s, ratio = self.Scalars(*scalars), values[0]
         own, jump = gap(ratio, grids[0]), gap(v, grids[1])
         # At most a sixth of a gap squared, however fast nu moves.
         of_nu = jump * jnp.minimum(s.gain2, jump * (1 / 6) / jnp.maximum(v, _TINY))
@@ -120,8 +121,7 @@ class Adam(Rule):
         memory = s.b1 * s.b1 / (1 - s.b1 * s.b1) * _DITHERED
         most = v * _MOST_NOISE
         noise = jnp.where(variance * memory < most, variance * memory, most)  # Never NaN.
-        less = jnp.maximum(v - s.gain2 * noise, v * 0.5)
-        return (ratio * (_rough_sqrt(v) / _rough_sqrt(less)), less, *rest)
+        return (m, jnp.maximum(v - s.gain2 * noise, v * 0.5), *rest)
 
     def to_coded(self, moments: Moments) -> Moments:
         m, v, *rest = moments

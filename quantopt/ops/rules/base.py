@@ -73,8 +73,8 @@ class Rule:
     def allow_for_rounding(
         self, scalars: Sequence[jax.Array], values: Moments, grids: Sequence[Grid]
     ) -> Moments:
-        """Returns decoded values, less any bias that their noise would give the next step."""
-        return values
+        """Returns decoded values as moments, less any bias that their noise would give a step."""
+        return self.from_coded(values)
 
     def to_coded(self, moments: Moments) -> Moments:
         """Returns the values to encode for these moments."""
