@@ -129,7 +129,7 @@ void StepCodedTiles(const Job& job, int64_t first, int64_t last, Coders&... code
   for (Tile tile(job, first); tile.Advance(job, last);) {
     Prefetcher ahead = Prefetcher::ForStepping(job, tile, !bypass);
     (coders.Open(tile), ...);
-    if (bfloat16) {
+    if (kSpecializes && bfloat16) {
       const int64_t at = 2 * tile.start;
       const Streams s = {job.grad.in + at, job.param.in + at, job.result.out + at, grad_scale,
                          tile.start};

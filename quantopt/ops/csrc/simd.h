@@ -27,6 +27,14 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+// Whether a common case gets a loop of its own. Few processors have only SSE2, and leaving those
+// loops out there shortens everyone's build.
+#if defined(QUANTOPT_sse2)
+constexpr bool kSpecializes = false;
+#else
+constexpr bool kSpecializes = true;
+#endif
+
 typedef float F32 __attribute__((vector_size(4 * kLanes)));
 typedef int32_t I32 __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t U32 __attribute__((vector_size(4 * kLanes)));

@@ -135,7 +135,7 @@ __attribute__((noinline)) void StepBlocks(const Job& job, const R& shared, const
                                           const Tile& tile, Prefetcher ahead, Coders&... coders) {
   const R rule = shared;  // No store can change a copy, so it stays in registers.
   const Form form(job, s);
-  if (rule.usual && (coders.AllLinear(tile) && ...)) {
+  if (kSpecializes && rule.usual && (coders.AllLinear(tile) && ...)) {
     StepVectors<true>(rule, form, tile, ahead, coders.MakeCursor(tile)...);
   } else {
     StepVectors<false>(rule, form, tile, ahead, coders.MakeCursor(tile)...);
