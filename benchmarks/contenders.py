@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -18,9 +19,8 @@ from shapes import Shapes
 import quantopt
 
 RATE = 1e-4
+GRADIENTS = 3
 FAMILIES: dict[str, dict[str, Any]] = {"lion": {}, "adamw": {}, "sgd": {"momentum": 0.9}}
-UNSEEN = "written out"
-"""In place of a path: adds the updates inside another jit, so that no weight is handed over."""
 IDLE = "no step"
 """In place of a path: hands the arrays back untouched, which times JAX's call alone."""
 SLOW_SECONDS, SLOW_EVERY = 1.0, 3
@@ -42,8 +42,7 @@ class Optimizer(NamedTuple):
         if self.path == "apply_gradients":
             return quantopt.apply_gradients(self.tx, grads, state, params)
         updates, state = self.tx.update(grads, state, params)
-        add = jax.jit(optax.apply_updates) if self.path == UNSEEN else optax.apply_updates
-        return add(params, updates), state
+        return optax.apply_updates(params, updates), state
 
 
 def twin(family: str, **options: Any) -> Optimizer:
@@ -65,22 +64,25 @@ def twin_and_8bit(family: str) -> list[Optimizer]:
 
 @dataclasses.dataclass
 class Workload:
-    """Parameters, which the JAX contenders hand on to each other, and a step's constant input.
+    """Parameters, which the JAX contenders hand on to each other, and the steps' inputs.
 
     Attributes:
-        inputs: The gradients, or what ``gradient`` makes them from.
-        gradient: A function of the parameters and ``inputs`` that runs inside the timed step.
+        inputs: Gradients, or what ``gradient`` makes them from. The steps take them in turn.
+        gradient: A function of the parameters and an input, that runs inside the timed step.
     """
 
     params: Any
-    inputs: Any
+    inputs: list[Any]
     gradient: Callable[[Any, Any], Any] = lambda params, grads: grads
 
     @classmethod
     def random(cls, shapes: Shapes, dtype: Any = jnp.float32) -> Workload:
         rng = np.random.default_rng(0)
-        grads = [jnp.asarray(0.01 * rng.standard_normal(s, np.float32), dtype) for s in shapes]
-        return cls([2 * g for g in grads], grads)
+        params, *grads = (
+            [jnp.asarray(0.01 * rng.standard_normal(s, np.float32), dtype) for s in shapes]
+            for _ in range(1 + GRADIENTS)
+        )
+        return cls(params, grads)
 
     @functools.cached_property
     def size(self) -> int:
@@ -117,21 +119,21 @@ def nbytes(tree: Any) -> int:
     return sum(x.nbytes for x in jax.tree.leaves(tree))
 
 
-def jitted(optimizer: Optimizer, work: Workload, donate: bool = True) -> Contender:
-    """Compiles a step, by default with parameters and state donated."""
+def jitted(optimizer: Optimizer, work: Workload) -> Contender:
+    """Compiles a step, with parameters and state donated."""
 
     def step(params: Any, state: Any, inputs: Any) -> Any:
         return optimizer.step(params, state, work.gradient(params, inputs))
 
     state = optimizer.tx.init(work.params)
-    donated = (0, 1) if donate else ()
     compiled = (
-        jax.jit(step, donate_argnums=donated).lower(work.params, state, work.inputs).compile()
+        jax.jit(step, donate_argnums=(0, 1)).lower(work.params, state, work.inputs[0]).compile()
     )
+    inputs = itertools.cycle(work.inputs)
 
     def run() -> None:
         nonlocal state
-        work.params, state = jax.block_until_ready(compiled(work.params, state, work.inputs))
+        work.params, state = jax.block_until_ready(compiled(work.params, state, next(inputs)))
 
     memory = compiled.memory_analysis()
     temporaries = memory.temp_size_in_bytes

@@ -45,7 +45,7 @@ def _pytorch(name: str, make: Any, options: dict[str, Any], work: Workload) -> C
     # By default it leaves each core's second hardware thread idle, which XLA does not.
     torch.set_num_threads(cores())
     params = []
-    for grad in (torch.tensor(np.asarray(g)) for g in work.inputs):
+    for grad in (torch.tensor(np.asarray(g)) for g in work.inputs[0]):
         params.append(torch.nn.Parameter(2 * grad))
         params[-1].grad = grad
     optimizer = make(params, lr=RATE, **options)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 
 Shapes = list[tuple[int, ...]]
 
-WIDTH = 1024
+WIDTH = 1280  # GPT-2 Large's. A power of two would flatter us: all its blocks are whole.
 GPT2_WIDTH, GPT2_VOCABULARY, GPT2_CONTEXT = 768, 50257, 1024
 
 
@@ -37,9 +36,9 @@ def gpt2(depth: int = 12) -> Shapes:
     return [(GPT2_VOCABULARY, GPT2_WIDTH), (GPT2_CONTEXT, GPT2_WIDTH), *norm, *layer * depth]
 
 
-def output_layer() -> Shapes:
-    """An untied output layer for GPT-2, whose rows have an odd length."""
-    return [(GPT2_WIDTH, GPT2_VOCABULARY), (GPT2_VOCABULARY,)]
+def of_width(width: int, millions: float) -> Shapes:
+    """Four matrices with rows of this length, and about this many million values in all."""
+    return [(math.ceil(millions * 1e6 / width / 4), width)] * 4
 
 
 def resnet50() -> Shapes:
@@ -56,13 +55,3 @@ def resnet50() -> Shapes:
             channels = 4 * narrow
             shapes += convolution(1, narrow, channels)
     return [*shapes, (channels, 1000), (1000,)]
-
-
-def repeated(leaves: int) -> Shapes:
-    """The first leaves of a deep GPT-2: a few shapes many times, two in three of them small."""
-    return gpt2(depth=leaves)[:leaves]
-
-
-def all_different(leaves: int) -> Shapes:
-    """Matrices large enough for codes, no two with the same number of rows or of columns."""
-    return list(itertools.islice(zip(itertools.count(256), itertools.count(512, 8)), leaves))

@@ -37,14 +37,10 @@ BANDWIDTH |= {"A100-SXM4-80GB": 2039, "A100 80GB": 1935, "A100": 1555, "L4": 300
 BANDWIDTH |= {"TPU v5 lite": 819, "TPU v5": 2765, "TPU v6 lite": 1640, "TPU v4": 1228}
 SECTIONS = {
     "steps": tables.steps,
-    "ways": step_tables.ways,
     "model": tables.model,
-    "variants": tables.variants,
     "others": step_tables.others,
     "backward": step_tables.backward,
-    "scaling": tables.scaling,
     "shapes": tables.real_shapes,
-    "compile": tables.compile_time,
 }
 
 
@@ -80,13 +76,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--millions", type=float, default=50, help="parameters, in millions")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", nargs="*", choices=FAMILIES, default=list(FAMILIES))
-    parser.add_argument("--variants", action="store_true", help="also time Adam's variants")
     parser.add_argument("--bandwidth", type=float, help="the device's peak, in GB/s")
     parser.add_argument("--no-peers", action="store_true", help="time only quantopt and Optax")
     parser.add_argument("--windows", type=int, default=2, help="the model's batch, 64 tokens each")
-    parser.add_argument("--leaves", type=int, default=500, help="leaves in the compiled step")
     args = parser.parse_args()
-    for name in ("millions", "rounds", "windows", "leaves"):
+    for name in ("millions", "rounds", "windows"):
         if getattr(args, name) <= 0:
             parser.error(f"--{name} must be positive")
     return args
@@ -106,16 +100,14 @@ def main() -> None:
         with_peers=not args.no_peers,
         bandwidth=args.bandwidth or next(known, None),
         windows=args.windows,
-        leaves=args.leaves,
     )
     size = shapes.size(shapes.transformer(args.millions))
     print(f"{processor()}; {size:,} parameters; {args.rounds} rounds")
     others = peers.versions() if settings.with_peers else ()
     print(f"JAX {jax.__version__}", f"Optax {optax.__version__}", *others, sep=", ")
     print(quantopt.backend_info())
-    wanted = {*args.sections, *(["variants"] if args.variants else [])}
     for name, section in SECTIONS.items():
-        if wanted & {name, "all"}:
+        if {name, "all"} & set(args.sections):
             print(f"\n{section.__doc__}\n")
             print_table(section(settings))
             gc.collect()

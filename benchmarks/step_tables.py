@@ -1,4 +1,4 @@
-"""The speed tables of the ways to take a step, and of the optimizers beside the main three."""
+"""The speed tables of the other optimizers, and of stepping in the backward pass."""
 
 from __future__ import annotations
 
@@ -8,38 +8,19 @@ import jax
 import jax.numpy as jnp
 import optax
 import shapes
-from contenders import FAMILIES, RATE, UNSEEN, Optimizer, Workload, jitted, race
+from contenders import RATE, Optimizer, Workload, jitted, race
 from tables import AGAINST_TWIN, Rows, Settings
 
 import quantopt
 
-OTHERS = ("ademamix", "rmsprop", "adagrad", "lamb", "lars", "muon")
+OTHERS = ("amsgrad", "radam", "adabelief", "ademamix", "rmsprop", "adagrad", "lamb", "lars", "muon")
 MUON_SHAPES = [(512, 512), (512, 2048), (2048, 512), (512,)] * 2  # Its matrix products are slow.
 LAYERS, WIDTH, TOKENS = 8, 512, 512
 
 
-def ways(settings: Settings) -> Rows:
-    """The bare swap beside apply_gradients, and with nothing donated beside plain updates."""
-    donated = ["ms", "Time over `apply_gradients`'", "With the update written out, ms"]
-    yield ["Optimizer", "Weights", *donated, "Nothing donated, ms", "Time over written updates'"]
-    for dtype in "float32", "bfloat16":
-        work = settings.workload(dtype=dtype)
-        for family in settings.families:
-            tx = getattr(quantopt, f"{family}8bit")(RATE, **FAMILIES[family])
-            bare, fused, unseen = (
-                Optimizer("", tx, p) for p in ("update", "apply_gradients", UNSEEN)
-            )
-            field = [jitted(each, work) for each in (bare, fused, unseen)]
-            field += [jitted(each, work, donate=False) for each in (bare, unseen)]
-            race(field, settings.rounds)
-            a, b, c, d, e = (contender.median * 1e3 for contender in field)
-            figures = f"{a:.1f}", f"{a / b:.2f}", f"{c:.1f}", f"{d:.1f}", f"{d / e:.2f}"
-            yield [f"`{family}8bit`", dtype, *figures]
-
-
 def others(settings: Settings) -> Rows:
     """The other optimizers with 8-bit state, in place."""
-    yield ["Optimizer", "ms", AGAINST_TWIN, "Peak memory over the twin's"]
+    yield ["Optimizer", "ms", AGAINST_TWIN, "Peak memory over Optax's"]
     large = settings.workload()
     for name in OTHERS:
         work = Workload.random(MUON_SHAPES) if name == "muon" else large
@@ -80,8 +61,8 @@ def backward(settings: Settings) -> Rows:
     batch, adamw = jax.random.normal(jax.random.key(0), (TOKENS, WIDTH)), quantopt.adamw8bit(RATE)
     clipped = optax.chain(quantopt.clip_by_global_norm(1.0), adamw)
     for name, tx in {"With no clipping": adamw, "With clipping": clipped}.items():
-        plain = Workload(Workload.random(stacks).params, batch, jax.grad(_loss))
-        early = Workload(Workload.random(stacks).params, batch)
+        plain = Workload(Workload.random(stacks).params, [batch], jax.grad(_loss))
+        early = Workload(Workload.random(stacks).params, [batch])
         field = [
             jitted(Optimizer(name, tx, "apply_gradients"), plain),
             jitted(Optimizer(name, _InBackward(tx), "step"), early),

@@ -5,10 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,19 +32,8 @@ import quantopt
 
 Rows = Iterator[list[str]]
 
-VARIANTS: dict[str, dict[str, Any]] = {
-    "adamw": {"learning_rate": RATE},
-    "amsgrad": {"learning_rate": RATE},
-    "radam": {"learning_rate": RATE},
-    "adabelief": {"learning_rate": RATE},
-    "openai_adam": {"learning_rate": RATE, "schedule": "warmup_cosine", "warmup": 0.1}
-    | {"t_total": 1000, "l2": 0.01},
-    "labml.AdaBelief": {"amsgrad": True, "weight_decay": 0.01},
-    "colossalai.CPUAdam": {"adamw_mode": False, "weight_decay": 0.01, "loss_scale": 1024},
-}
 MODEL_MILLIONS = 50  # At most: a deeper model only takes longer to compile.
-GROWTH = 10
-AGAINST_TWIN = "Times as fast as the twin"
+AGAINST_TWIN = "Times as fast as Optax"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +46,10 @@ class Settings:
     with_peers: bool
     bandwidth: float | None
     windows: int
-    leaves: int
 
-    def workload(self, growth: int = 1, dtype: Any = jnp.float32) -> Workload:
-        """Returns the main table's leaves, ``growth`` times over."""
-        return Workload.random(shapes.transformer(self.millions) * growth, dtype)
+    def workload(self) -> Workload:
+        """Returns the main table's leaves."""
+        return Workload.random(shapes.transformer(self.millions))
 
 
 def _timing(c: Contender, baseline: Contender) -> list[str]:
@@ -122,7 +108,7 @@ def _model_rows(family: str, work: Workload, rounds: int) -> Rows:
 
 def model(settings: Settings) -> Rows:
     """A whole train step of the examples' Flax transformer, with gradient clipping."""
-    yield ["Optimizer", "ms", AGAINST_TWIN, "Peak memory, MB", "Peak over the twin's"]
+    yield ["Optimizer", "ms", AGAINST_TWIN, "Peak memory, MB", "Peak over Optax's"]
     sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
     try:
         import lm
@@ -135,93 +121,28 @@ def model(settings: Settings) -> Rows:
         lm.VOCABULARY, size=(settings.windows, lm.CONTEXT + 1)
     )
     gradient = jax.grad(functools.partial(lm.loss, network))
-    work = Workload(lm.init_params(network, 0), jnp.asarray(batch), gradient)
+    work = Workload(lm.init_params(network, 0), [jnp.asarray(batch)], gradient)
     for family in settings.families:
         yield from _model_rows(family, work, settings.rounds)
 
 
-def _variant_rows(work: Workload, rounds: int) -> Rows:
-    group = [
-        Optimizer(name, quantopt.from_config(name, codec="8bit", **options))
-        for name, options in VARIANTS.items()
-    ]
-    field = [jitted(optimizer, work) for optimizer in group]
-    race(field, rounds)
-    moments = [c.state // work.size for c in field]  # A moment takes just over a byte a value.
-    for c, count in zip(field, moments, strict=True):
-        ratio = (c.median / count) / (field[0].median / moments[0])
-        yield [c.name, str(count), f"{c.median * 1e3:.1f}", f"{ratio:.2f}"]
-
-
-def variants(settings: Settings) -> Rows:
-    """Adam's variants."""
-    yield ["With 8-bit state", "Moments", "ms", "Time per moment, over AdamW's"]
-    yield from _variant_rows(settings.workload(), settings.rounds)
-
-
 def _cost_rows(family: str, works: list[Workload], rounds: int) -> Rows:
     group = twin_and_8bit(family)
-    idle = group[-1]._replace(name="of which JAX's call", path=IDLE)
-    grid = [[jitted(optimizer, work) for work in works] for optimizer in [*group, idle]]
+    group.append(group[-1]._replace(path=IDLE))
+    grid = [[jitted(optimizer, work) for work in works] for optimizer in group]
     race([c for row in grid for c in row], rounds)
-    *costs, calls = np.array([[c.median for c in row] for row in grid]) / [w.size for w in works]
-    for optimizer, row in zip(group, costs, strict=True):
-        figures = [f"{row[0] * 1e9:.3f}", *(f"{cost / row[0]:.2f}" for cost in row[1:])]
-        cells = zip(figures, costs[0] / row, strict=True)
-        yield [optimizer.name, *(f"{cell} ({speed:.2f})" for cell, speed in cells)]
-    yield [idle.name, *(f"{share:.0%}" for share in calls / costs[-1])]
-
-
-def _cost_per_parameter(settings: Settings, others: dict[str, Workload]) -> Rows:
-    """All the workloads take turns in one race, so the machine's drift reaches them alike."""
-    yield ["Optimizer", "Main table's shapes, ns a parameter", *others]
-    works = [settings.workload(), *others.values()]
-    for family in settings.families:
-        yield from _cost_rows(family, works, settings.rounds)
-
-
-def scaling(settings: Settings) -> Rows:
-    """Time per parameter over that at the main size; in brackets, times as fast as the twin."""
-    large = settings.workload(GROWTH)
-    return _cost_per_parameter(settings, {f"{large.size / 1e6:.0f} million": large})
+    theirs, own, call = np.array([[c.median for c in row] for row in grid])
+    cost = (own - call) / [work.size for work in works]
+    cells = zip(theirs / own, cost / cost[0], strict=True)
+    yield [f"`{family}8bit`", *(f"{speed:.2f} ({relative:.2f})" for speed, relative in cells)]
 
 
 def real_shapes(settings: Settings) -> Rows:
-    """Time per parameter over that of the main shapes; in brackets, times as fast as the twin."""
-    others = {
-        "GPT-2": Workload.random(shapes.gpt2()),
-        "ResNet-50": Workload.random(shapes.resnet50()),
-        "50,257-wide output layer": Workload.random(shapes.output_layer()),
-        "bfloat16 parameters and gradients": settings.workload(dtype=jnp.bfloat16),
-    }
-    return _cost_per_parameter(settings, others)
-
-
-def _stage_seconds(optimizer: Optimizer, leaves: shapes.Shapes) -> np.ndarray:
-    """Returns the time to trace, to lower and to compile a step, with nothing cached."""
-    params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in leaves]
-    state = jax.eval_shape(optimizer.tx.init, params)
-    jax.clear_caches()
-    marks = [time.perf_counter()]
-    traced = jax.jit(optimizer.step, donate_argnums=(0, 1)).trace(params, state, params)
-    marks.append(time.perf_counter())
-    lowered = traced.lower()
-    marks.append(time.perf_counter())
-    lowered.compile()
-    return np.diff([*marks, time.perf_counter()])
-
-
-def compile_time(settings: Settings) -> Rows:
-    """Seconds to trace, lower and compile one step, each measured once."""
-    stages = ["Trace", "Lower", "Compile", "In all", "Time over the twin's"]
-    yield ["Optimizer", f"{settings.leaves} leaves", *stages]
-    mixes = {"repeated shapes": shapes.repeated, "all different": shapes.all_different}
-    for family in settings.families:
-        group = twin_and_8bit(family)
-        for optimizer in group:  # Imports and the compiler's start are paid here.
-            _stage_seconds(optimizer, shapes.all_different(1))
-        for mix, make in mixes.items():
-            times = [_stage_seconds(optimizer, make(settings.leaves)) for optimizer in group]
-            for optimizer, parts in zip(group, times, strict=True):
-                figures = [*parts, parts.sum(), parts.sum() / times[0].sum()]
-                yield [optimizer.name, mix, *(f"{figure:.2f}" for figure in figures)]
+    """Times as fast as Optax; in brackets, time per parameter over the first column's."""
+    widths = {f"Width {n}": shapes.of_width(n, settings.millions) for n in (4096, 1280, 768, 50257)}
+    works = {name: Workload.random(leaves) for name, leaves in widths.items()}
+    works["Width 4096, bfloat16"] = Workload.random(widths["Width 4096"], jnp.bfloat16)
+    works["GPT-2"], works["ResNet-50"] = map(Workload.random, (shapes.gpt2(), shapes.resnet50()))
+    yield ["Optimizer", *works]
+    for family in settings.families:  # All shapes take turns, so that drift reaches them alike.
+        yield from _cost_rows(family, list(works.values()), settings.rounds)

@@ -77,11 +77,10 @@ def test_training_names_unusable_data(task, option, message, tmp_path):
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
 
 
-def test_the_speed_tables_have_each_codec_and_way():
-    options = shlex.split("--sections steps ways --only lion --millions 1 --rounds 1 --no-peers")
+def test_the_speed_tables_have_each_codec():
+    options = shlex.split("--sections steps --only lion --millions 1 --rounds 1 --no-peers")
     table = rows(command("speed.py", *options))
     state = {row[0]: row[4] for row in table}
     assert state["quantopt.lion8bit"] == "26%"
     assert state["quantopt.lion, 4-bit"] == "14%"
     assert state["quantopt.lion"] == "100%"
-    assert [row[1] for row in table if row[0] == "`lion8bit`"] == ["float32", "bfloat16"]
