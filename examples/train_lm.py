@@ -1,4 +1,4 @@
-"""Train a small Flax transformer with a quantopt optimizer, beside its Optax twin.
+"""Train a small Flax transformer with a quantopt optimizer, beside the same optimizer from Optax.
 
 Both use Flax's own TrainState, start from the same weights and see the same batches.
 """
@@ -22,6 +22,7 @@ import quantopt
 try:
     import lm
     from flax.training.train_state import TrainState
+    from matplotlib.figure import Figure
     from tqdm import tqdm
 except ModuleNotFoundError as error:
     sys.exit(f'This example needs {error.name}. Install it with: pip install ".[examples]"')
@@ -54,6 +55,7 @@ class Run:
         self.name = name
         self.state = jax.jit(create)(params=params)
         self.seconds: list[float] = []
+        self.losses: list[float] = []
         self._train_step = train_step
 
     def step(self, batch: jax.typing.ArrayLike) -> float:
@@ -61,7 +63,8 @@ class Run:
         start = time.perf_counter()
         self.state, loss = jax.block_until_ready(self._train_step(self.state, batch))
         self.seconds.append(time.perf_counter() - start)
-        return float(loss)
+        self.losses.append(float(loss))
+        return self.losses[-1]
 
 
 def make_optimizers(name: str, steps: int) -> dict[str, optax.GradientTransformation]:
@@ -91,6 +94,20 @@ def print_results(runs: list[Run], model: lm.Transformer, corpus: lm.Corpus) -> 
     print(f"Bigram model's held-out loss: {corpus.bigram_loss():.4f}")
 
 
+def plot(runs: list[Run], path: Path) -> None:
+    """Draws each run's training loss, and the size of its optimizer's state."""
+    figure = Figure((8, 2.8), layout="constrained")
+    curves, bars = figure.subplots(1, 2, width_ratios=(3, 2))
+    for run, width in zip(runs[::-1], (2.5, 0.8), strict=True):
+        curves.plot(run.losses, label=run.name, linewidth=width)
+        size = quantopt.memory_report(run.state.opt_state).nbytes / 1e6
+        bars.bar_label(bars.bar(run.name, size), fmt="%.2f")
+    curves.set(xlabel="Step", ylabel="Training loss")
+    curves.legend(frameon=False)
+    bars.set(ylabel="Optimizer state, MB", ymargin=0.12)
+    figure.savefig(path, dpi=100)
+
+
 def _between(low: int, high: int) -> Callable[[str], int]:
     def integer(text: str) -> int:
         if not low <= int(text) <= high:
@@ -103,7 +120,7 @@ def _between(low: int, high: int) -> Callable[[str], int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--optimizer", choices=OPTIMIZERS, default="lion8bit", help="default: %(default)s"
+        "--optimizer", choices=OPTIMIZERS, default="adamw8bit", help="default: %(default)s"
     )
     parser.add_argument(
         "--text", type=Path, metavar="FILE", help="plain text; default: Python's language reference"
@@ -114,7 +131,14 @@ def main() -> None:
     parser.add_argument(
         "--seed", type=_between(0, 2**32 - 1), default=0, help="for the weights and the batches"
     )
+    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the loss and memory")
     args = parser.parse_args()
+    if args.plot and not (
+        args.plot.parent.is_dir() and args.plot.suffix in (".png", ".pdf", ".svg")
+    ):
+        parser.error(
+            f"--plot must be a .png, .pdf or .svg file in a folder that exists, got {args.plot}"
+        )
     try:
         corpus = lm.Corpus.of(lm.default_text() if args.text is None else lm.read_text(args.text))
     except lm.TextError as error:
@@ -137,6 +161,8 @@ def main() -> None:
         for batch in bar:
             bar.set_postfix({run.name: f"{run.step(batch):.3f}" for run in runs}, refresh=False)
     print_results(runs, model, corpus)
+    if args.plot:
+        plot(runs, args.plot)
 
 
 if __name__ == "__main__":

@@ -25,8 +25,15 @@ def example(name):
 lm, train_lm = example("lm"), example("train_lm")
 
 
-def test_a_few_steps_end_with_the_comparison():
-    command = [sys.executable, EXAMPLES / "train_lm.py", "--steps", "6"]
+def test_a_few_steps_end_with_the_comparison(tmp_path):
+    command = [
+        sys.executable,
+        EXAMPLES / "train_lm.py",
+        "--steps",
+        "6",
+        "--plot",
+        tmp_path / "a.png",
+    ]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
 
@@ -34,7 +41,8 @@ def test_a_few_steps_end_with_the_comparison():
         (line,) = [line for line in result.stdout.splitlines() if line.startswith(label)]
         return [float(n) for n in re.findall(r"\d[\d.]*", line.replace(",", ""))]
 
-    assert re.search(r"quantopt\.lion8bit +optax\.lion", result.stdout)
+    assert re.search(r"quantopt\.adamw8bit +optax\.adamw", result.stdout)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     assert "backend 'cpu'" in result.stdout
     ours, twin, _ = figures("held-out loss")
     assert ours < math.log(lm.VOCABULARY)
