@@ -71,7 +71,7 @@ def _builders() -> dict[str, Builder]:
             rule,
             _build,
             our_options,
-            hide=["is_paged"] if base in UNPAGED else [],
+            hide=["mask", "is_paged"] if base in UNPAGED else [],
         )
         for base, rule in (PAGED | UNPAGED).items()
         for prefix in ([""] if base in UNPAGED else ["", "Paged"])

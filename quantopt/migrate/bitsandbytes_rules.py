@@ -14,6 +14,7 @@ from quantopt._engine import checks
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.scalars import RateAndDecay, clip_factor
 from quantopt._fusion.gradients import sum_of_squares
+from quantopt._trees import Mask
 from quantopt.migrate.options import (
     Betas,
     Optimizer,
@@ -74,6 +75,7 @@ def _adagrad(
     weight_decay: float = 0.0,
     initial_accumulator_value: float = 0.0,
     eps: float = 1e-10,
+    mask: Mask = None,
     **ours: Any,
 ) -> Optimizer:
     checks.rates(lr=lr)
@@ -83,7 +85,7 @@ def _adagrad(
         return value_at(lr, count) / (1 + lr_decay * count.astype(jnp.float32))
 
     direction = adagrad_direction(initial_accumulator_value, 0.0, eps, *storage_and_backend(ours))
-    scaling = rate_and_decay(rate, weight_decay, decay_mode="coupled")
+    scaling = rate_and_decay(rate, weight_decay, mask, decay_mode="coupled")
     return with_scaling(direction, scaling, rounding_of(ours))
 
 

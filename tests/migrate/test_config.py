@@ -125,6 +125,8 @@ def test_openai_adam_checks_its_arguments(bad):
         ("SGDNesterov8bit", {}, None),
         ("adamw_torch_4bit", {}, None),
         ("adamw4bit", {}, None),
+        ("transformers.adamw_8bit", {"eps": 1e-6}, "Did you mean 'adam_epsilon'?"),
+        ("transformers.adamw_8bit", {"epsilon": 0.2}, None),
     ],
 )
 def test_a_hint_never_leads_to_something_else(name, options, hint):
