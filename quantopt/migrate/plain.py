@@ -13,7 +13,10 @@ from quantopt._engine.moments import is_ours
 from quantopt.state import AverageState
 from quantopt.training.ema import EmaWeightsState, WeightAverageState
 
-_FIX = "Plain dicts name no classes, so give tx the optimizer and the wrappers that saved them."
+_FIX = (
+    "Plain dicts name no classes, so give tx the optimizer and the wrappers that saved them. To "
+    "move to others, as from Optax, first restore with the old optimizer's state as the target."
+)
 
 
 def is_plain(state: Any) -> bool:
@@ -33,7 +36,7 @@ def revived(plain: Any, like: optax.OptState, path: KeyPath = ()) -> optax.OptSt
     children, tree = jax.tree.flatten_with_path(like, is_leaf=lambda node: node is not like)
     names = [keystr(key, simple=True) for key, _ in children]
     if extra := [name for name in saved if name not in names and jax.tree.leaves(saved[name])]:
-        raise ValueError(f"The state has {extra} at {keystr(path)}, but tx does not. {_FIX}")
+        raise ValueError(f"The state has {extra} at {keystr(path) or 'its top'}, but tx does not. {_FIX}")
     pairs = zip(names, children, strict=True)
     filled = [revived(saved.get(name), child, path + key) for name, (key, child) in pairs]
     return jax.tree.unflatten(tree, filled)
