@@ -80,7 +80,8 @@ uint64_t Run(const RuleEntry& rule, int bits, int64_t segment, int64_t block, Ty
   Buffer grad(type, size), param(type, size), out(written, size), correction(Type::kSign, size);
   std::vector<Buffer> moments(rule.moments, Buffer(bits ? Type::kSign : type, stored));
   std::vector<Buffer> metas(rule.moments, Buffer(Type::kFloat32, blocks));
-  float scalars[] = {0.5, 0.01, 0.1, 0.01, 0, 0.9, 0.1, 0.99, 0.01, 2, 0.1, 3, 0, 1e-8, 0, 1};
+  // No 16-bit value times 0.013 rounds up to the least normal float, which only ARM would flush.
+  float scalars[] = {0.5, 0.01, 0.1, 0.01, 0, 0.9, 0.1, 0.99, 0.013, 2, 0.1, 3, 0, 1e-8, 0, 1};
 
   Job job = {scalars, 0, output, bits, segment, block, grad.array(), param.array()};
   if (output != Output::kNothing) job.result = (output == Output::kParameter ? param : out).array();
