@@ -1,6 +1,8 @@
-"""Settings that must be in place before JAX starts a back end."""
+"""Settings that must be in place before JAX starts a back end, and the tests' tiers."""
 
+import collections
 import os
+import random
 
 import hypothesis
 import jax
@@ -23,6 +25,21 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quantopt")
 
 pytest.register_assert_rewrite("cases", "kernel_cases")
+
+QUICK_CASES = 2
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Leaves a few cases of each parametrized test in the quick tier, and makes the others wide."""
+    sweeps = collections.defaultdict(list)
+    for item in items:
+        if not any(map(item.get_closest_marker, ["slow", "wide"])):
+            sweeps[item.nodeid.partition("[")[0]].append(item)
+    for name, cases in sweeps.items():
+        random.Random(name).shuffle(cases)
+        for item in cases[QUICK_CASES:]:
+            item.add_marker("wide")
 
 
 @pytest.fixture
