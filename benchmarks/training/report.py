@@ -99,7 +99,7 @@ def _plot_task(task: str, columns: list[Group], path: Path) -> None:
         above.set(title=group.rule)
         below.set(xlabel="Step")
     axes[0, 0].set(ylabel="Loss on a held-out sample")
-    axes[1, 0].set(ylabel="Above the twin, by seed (%)")
+    axes[1, 0].set(ylabel="Above Optax, by seed (%)")
     axes[0, 0].legend(frameon=False)
     figure.suptitle(TASKS[task].title)
     figure.savefig(path, dpi=80)
