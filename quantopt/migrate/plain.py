@@ -36,7 +36,9 @@ def revived(plain: Any, like: optax.OptState, path: KeyPath = ()) -> optax.OptSt
     children, tree = jax.tree.flatten_with_path(like, is_leaf=lambda node: node is not like)
     names = [keystr(key, simple=True) for key, _ in children]
     if extra := [name for name in saved if name not in names and jax.tree.leaves(saved[name])]:
-        raise ValueError(f"The state has {extra} at {keystr(path) or 'its top'}, but tx does not. {_FIX}")
+        raise ValueError(
+            f"The state has {extra} at {keystr(path) or 'its top'}, but tx does not. {_FIX}"
+        )
     pairs = zip(names, children, strict=True)
     filled = [revived(saved.get(name), child, path + key) for name, (key, child) in pairs]
     return jax.tree.unflatten(tree, filled)
