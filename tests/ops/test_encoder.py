@@ -8,8 +8,6 @@ import numpy as np
 import optax
 import pytest
 from cases import each_backend, inner, moments, normal, relative_error
-from hypothesis import Phase, example, given, settings
-from hypothesis import strategies as st
 
 import quantopt
 from quantopt.ops import rules
@@ -43,30 +41,41 @@ def averages(kind, bits, decay, level, wave, period, noise):
     return jax.lax.scan(body, (*start, 0 * level, jnp.zeros((2, BLOCKS, WIDTH))), steps)[0][-1]
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=3, phases=[Phase.explicit, Phase.generate])
-@given(
-    memory=st.floats(1, 4),
-    wave=st.sampled_from([0, 0.5, 2]),
-    period=st.integers(3, 300),
-    noise=st.sampled_from([0, 0.1, 1]),
-    seed=st.integers(0, 99),
-)
-@example(memory=4, wave=0, period=3, noise=0, seed=0)
-@example(memory=4, wave=2, period=20, noise=1, seed=0)
-@example(memory=2, wave=0, period=3, noise=0, seed=0)
-def test_averages_are_unbiased(kind, bits, memory, wave, period, noise, seed):
-    """Steady, periodic and noisy inputs, with decays from 0.9 to 0.9999."""
+def gain_and_error(kind, bits, memory, wave, period, noise, seed):
     level, draws = normal((BLOCKS, WIDTH), seed), noise * normal((9973, BLOCKS, WIDTH), seed + 1)
     numbers = np.float32([1 - 10.0**-memory, wave, period])
     coded, exact = np.float64(averages(kind, bits, numbers[0], level, *numbers[1:], draws))
-    gain = np.vdot(coded, exact) / np.vdot(exact, exact)
-    # The slowest averages are seen for only two of their memories, so much of their noise remains.
-    share = np.sqrt(10.0**memory / (STEPS // 2))
-    error = relative_error(coded, exact)
-    assert error < (0.02 + 0.2 * share) * (1 if bits == 8 else 127 / 7)
-    assert abs(gain - 1) < (0.02 + 0.03 * share if bits == 8 else 0.05 + 0.25 * error), error
+    return np.vdot(coded, exact) / np.vdot(exact, exact), relative_error(coded, exact)
+
+
+def streams():
+    """Three chosen inputs and three drawn ones. Hypothesis's draws vary with what is imported."""
+    yield from [(4, 0, 3, 0, 0), (4, 2, 20, 1, 0), (2, 0, 3, 0, 0)]
+    rng = np.random.default_rng(0)
+    for seed in range(3):
+        wave, noise = rng.choice([0, 0.5, 2]), rng.choice([0, 0.1, 1])
+        yield rng.uniform(1, 4), wave, rng.integers(3, 300), float(noise), seed
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("kind", KINDS)
+def test_averages_are_unbiased(kind, bits):
+    """Steady, periodic and noisy inputs, with decays from 0.9 to 0.9999."""
+    for memory, *stream in streams():
+        gain, error = gain_and_error(kind, bits, memory, *stream)
+        # The slowest averages are seen for only two of their memories, so much noise remains.
+        share = np.sqrt(10.0**memory / (STEPS // 2))
+        assert error < (0.02 + 0.2 * share) * (1 if bits == 8 else 127 / 7), (memory, stream)
+        limit = 0.02 + 0.03 * share if bits == 8 else 0.05 + 0.25 * error
+        assert abs(gain - 1) < limit, (memory, stream)
+
+
+@pytest.mark.parametrize(("bits", "limit"), [(8, 0.2), (4, 0.6)])
+def test_a_gradient_in_time_with_the_dither_stays_within_the_stated_limit(bits, limit):
+    """These were the worst of all periods up to 100, and of the dither's own near repeats."""
+    for memory, period in [(2, 5), (2.5, 46), (2.5, 84), (3, 14), (3, 34), (3, 140)]:
+        gain, _ = gain_and_error(MomentKind.SQUARE, bits, memory, 2, period, 0, 14)
+        assert abs(gain - 1) < limit, (memory, period)
 
 
 @pytest.mark.parametrize("rule", [rule for rule in rules.ALL if len(rule.moments) > 1], ids=str)
