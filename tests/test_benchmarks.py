@@ -39,6 +39,7 @@ def write_images(folder):
             (folder / f"{side}-{name}-ubyte").write_bytes(header + array.tobytes())
 
 
+@pytest.mark.wide
 def test_training_pairs_runs_and_resumes(tmp_path):
     write_images(tmp_path)
     results = tmp_path / "runs.jsonl"
@@ -77,6 +78,7 @@ def test_training_names_unusable_data(task, option, message, tmp_path):
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.wide
 def test_the_speed_tables_have_each_codec():
     options = shlex.split("--sections steps --only lion --millions 1 --rounds 1 --no-peers")
     table = rows(command("speed.py", *options))

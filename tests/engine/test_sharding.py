@@ -383,6 +383,7 @@ def test_muon_on_split_experts_takes_no_collective(kinds, experts):
     cases.assert_close(compiled(params, tx.init(params), params)[0], expected, 1e-3)
 
 
+@pytest.mark.wide
 def test_a_cache_that_ignores_partitioners_still_tells_steps_apart(tmp_path):
     script = f"""
 import jax, jax.numpy as jnp, quantopt

@@ -43,6 +43,7 @@ def losses(output):
     return {int(n): float(loss) for n, loss in re.findall(r"step (\d+): loss ([\d.]+)", output)}
 
 
+@pytest.mark.wide
 def test_two_processes_save_and_resume_on_another_mesh(tmp_path):
     options = ["--steps=8", "--every=4", f"--checkpoint={tmp_path}"]
     first = in_two_processes(*options)

@@ -15,6 +15,7 @@ def finetune(monkeypatch):
     return finetune
 
 
+@pytest.mark.wide
 def test_it_learns_as_optax_does_in_less_memory(finetune, tmp_path, capsys):
     options = ["--model=tiny", "--steps=40", "--tokens=16", "--learning-rate=3e-3"]
     finetune.main([*options, f"--plot={tmp_path / 'plot.png'}"])
@@ -32,6 +33,7 @@ def test_a_short_text_is_refused(finetune, tmp_path, capsys):
     assert "The text has 10 tokens" in capsys.readouterr().err
 
 
+@pytest.mark.wide
 def test_the_recipe_for_one_card(finetune, tmp_path, capsys):
     options = ["--model=tiny", "--steps=10", "--tokens=200", "--learning-rate=3e-3"]
     finetune.main([*options, "--paged", "--accumulate=3", f"--plot={tmp_path / 'plot.png'}"])

@@ -27,6 +27,7 @@ def code_in(path):
     return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
 
 
+@pytest.mark.wide
 @each_notebook
 def test_runs_and_plots(path, tmp_path, monkeypatch):
     shown = []

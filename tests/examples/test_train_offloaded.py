@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_offloaded.py"
 
 
+@pytest.mark.wide
 def test_it_learns_after_lowering_too_high_a_loss_scale():
     command = [sys.executable, EXAMPLE, "--steps", "16", "--loss-scale", str(2**20)]
     env = os.environ | {"JAX_PLATFORMS": "cpu"}

@@ -273,6 +273,7 @@ def random_loss(order, reverse, unroll, remat, dropout, params, tokens):
     return score(params, carry[0], tokens), means
 
 
+@pytest.mark.wide
 @hypothesis.settings(max_examples=int(os.environ.get("QUANTOPT_LOSSES", 4)))
 @hypothesis.given(
     order=st.sampled_from(["nested", "scanned", "unrolled"]),

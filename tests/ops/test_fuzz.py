@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -50,6 +51,7 @@ def operands(rule, layout, rng, corrupt):
     )
 
 
+@pytest.mark.wide
 @settings(max_examples=12)
 @each_layout
 @example(rule=rules.Adam(), shape=(3, 203), block=64, bits=4, seed=0)

@@ -38,6 +38,7 @@ print(start, hashlib.sha256(data).hexdigest())
 """
 
 
+@pytest.mark.wide
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
     def train(folder, fatal_step):
         command = [sys.executable, "-P", "-c", TRAIN, str(tmp_path / folder), str(fatal_step)]
@@ -66,6 +67,7 @@ def test_eight_threads_get_the_results_of_one():
     assert_identical(together, list(map(train, range(8))))
 
 
+@pytest.mark.wide
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_resident_memory_is_flat_over_20000_steps():
     script = """
