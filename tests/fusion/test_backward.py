@@ -161,7 +161,7 @@ def test_16_bit_weights(last):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_cannot_be_stepped_early_is_stepped_at_the_end(tx, why):
-    with pytest.warns(RuntimeWarning, match=rf"must hold [\d.e-]+ GB.*{why}") as seen:
+    with pytest.warns(RuntimeWarning, match=rf"must hold [\d.]+ MB.*{why}") as seen:
         plan = compare(scanned, tx, PARAMS)
     assert sum("must hold" in str(each.message) for each in seen) == 1
     assert (plan.leaves[-1].when, plan.passes) == (END, 1) and why in plan.leaves[-1].why

@@ -125,9 +125,10 @@ def warn_of_waiting(grads: Sequence[Any], reasons: Sequence[Reason | None]) -> N
     if waiting.total() - tied <= _TOLERATED_SHARE * sum(sizes):
         return
     main = (waiting - collections.Counter({SHARED: tied})).most_common(1)[0][0]
+    unit, scale = ("GB", 1e9) if sum(sizes) >= 1e9 else ("MB", 1e6)
     warnings.warn(
-        f"step_in_backward must hold {waiting.total() / 1e9:.3g} GB of the "
-        f"{sum(sizes) / 1e9:.3g} GB of gradients until the backward pass ends. For most of that, "
+        f"step_in_backward must hold {waiting.total() / scale:.2f} {unit} of the gradients' "
+        f"{sum(sizes) / scale:.2f} {unit} until the backward pass ends. For most of that, "
         f"a leaf waits because {main.why}. {main.fix} print(step.explain(...)) lists the leaves.",
         RuntimeWarning,
         stacklevel=4,
