@@ -57,17 +57,31 @@ def streams():
         yield rng.uniform(1, 4), wave, rng.integers(3, 300), float(noise), seed
 
 
+def assert_unbiased(kind, bits, memory, *stream):
+    gain, error = gain_and_error(kind, bits, memory, *stream)
+    # The slowest averages are seen for only two of their memories, so much noise remains.
+    share = np.sqrt(10.0**memory / (STEPS // 2))
+    assert error < (0.02 + 0.2 * share) * (1 if bits == 8 else 127 / 7), (memory, stream)
+    limit = 0.02 + 0.03 * share if bits == 8 else 0.05 + 0.25 * error
+    assert abs(gain - 1) < limit, (memory, stream)
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("kind", KINDS)
 def test_averages_are_unbiased(kind, bits):
     """Steady, periodic and noisy inputs, with decays from 0.9 to 0.9999."""
-    for memory, *stream in streams():
-        gain, error = gain_and_error(kind, bits, memory, *stream)
-        # The slowest averages are seen for only two of their memories, so much noise remains.
-        share = np.sqrt(10.0**memory / (STEPS // 2))
-        assert error < (0.02 + 0.2 * share) * (1 if bits == 8 else 127 / 7), (memory, stream)
-        limit = 0.02 + 0.03 * share if bits == 8 else 0.05 + 0.25 * error
-        assert abs(gain - 1) < limit, (memory, stream)
+    for stream in streams():
+        assert_unbiased(kind, bits, *stream)
+
+
+@pytest.mark.xfail(
+    strict=True,
+    raises=AssertionError,
+    reason="A known bias. Making the dither jump lessens it, but raises the error of each step.",
+)
+@pytest.mark.parametrize(("bits", "memory", "period"), [(8, 3, 14), (4, 2.5, 46)])
+def test_a_gradient_in_time_with_the_dither_is_unbiased(bits, memory, period):
+    assert_unbiased(MomentKind.SQUARE, bits, memory, 2, period, 0, 14)
 
 
 @pytest.mark.parametrize(("bits", "limit"), [(8, 0.2), (4, 0.6)])
