@@ -12,6 +12,11 @@ _SHOWN_LEAVES = 20
 LARGE = 4096
 
 
+def unit_for(nbytes: int) -> tuple[str, float]:
+    """Returns the unit in which to print sizes of up to ``nbytes``, and the bytes in one."""
+    return ("GB", 1e9) if nbytes >= 1e9 else ("MB", 1e6)
+
+
 def format_table(rows: Sequence[Sequence[str]], last: str = "<") -> list[str]:
     """Returns a line for each row, in columns of which the last is aligned as ``last`` says."""
     *widths, last_width = (max(map(len, column)) for column in zip(*rows, strict=True))

@@ -16,7 +16,7 @@ from jax.tree_util import KeyPath, keystr
 from quantopt._inspect import cards
 from quantopt._inspect.train_step import TrainStep
 from quantopt.ops import paging
-from quantopt.report import format_table
+from quantopt.report import format_table, unit_for
 
 _HOST = "pinned_host"
 _USUAL_SHARE, _GREATEST_SHARE = 0.75, 0.95  # Of a card. CUDA itself needs the rest.
@@ -70,7 +70,7 @@ class Fit:
         return self.card.total <= self.limit
 
     def __repr__(self) -> str:
-        unit, scale = ("GB", 1e9) if self.card.total + self.host.total >= 1e9 else ("MB", 1e6)
+        unit, scale = unit_for(self.card.total + self.host.total)
         rows = [(unit, "weights", "optimizer state", "the rest", "peak")]
         for name, peak in (self.device, self.card), ("host", self.host):
             rows.append((name, *(f"{size / scale:.2f}" for size in (*peak, peak.total))))  # type: ignore[arg-type]

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from quantopt.report import unit_for
+
 _TOLERATED_SHARE = 0.1
 
 
@@ -125,7 +127,7 @@ def warn_of_waiting(grads: Sequence[Any], reasons: Sequence[Reason | None]) -> N
     if waiting.total() - tied <= _TOLERATED_SHARE * sum(sizes):
         return
     main = (waiting - collections.Counter({SHARED: tied})).most_common(1)[0][0]
-    unit, scale = ("GB", 1e9) if sum(sizes) >= 1e9 else ("MB", 1e6)
+    unit, scale = unit_for(sum(sizes))
     warnings.warn(
         f"step_in_backward must hold {waiting.total() / scale:.2f} {unit} of the gradients' "
         f"{sum(sizes) / scale:.2f} {unit} until the backward pass ends. For most of that, "
