@@ -259,6 +259,20 @@ def test_gradients_whose_squares_overflow_are_finite():
     assert jax.jit(tx.update)(grads, tx.init(grads))[1].last_finite
 
 
+@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
+def test_apply_if_finite_has_optaxs_derivative(derivative):
+    def slope(apply_if_finite):
+        tx, params = apply_if_finite(optax.sgd(0.1, 0.9), 1), jnp.linspace(0, 1, 64)
+
+        def moved(x):
+            return tx.update(jnp.cos(x * params), tx.init(params))[0].sum()
+
+        return jax.jit(derivative(moved))(0.5)
+
+    expected = slope(optax.apply_if_finite)
+    np.testing.assert_allclose(slope(quantopt.apply_if_finite), expected, rtol=1e-5)
+
+
 def test_a_last_stage_without_moments_gets_the_update_before_it():
     tx = optax.chain(quantopt.scale_by_lion(codec="8bit"), quantopt.sgd(0.5))
     params = jnp.ones(4096)
