@@ -83,12 +83,11 @@ def zeros(param: Any, shape: Shape, dtype: Any) -> jax.Array:
             return _zeros_that_follow(param, shape, dtype)
         # Any other axes of the mesh are automatic, so each explicit shard follows too.
         fitted = sharding.fit(placed, shape)
-        return jax.shard_map(
+        return sharding.on_explicit_shards(
             lambda shard: _zeros_that_follow(shard, fitted.shard_shape(shape), dtype),
-            mesh=placed.mesh,
+            placed.mesh,
             in_specs=fitted.spec,
             out_specs=fitted.spec,
-            axis_names=sharding.explicit_names(placed.mesh),
         )(jax.sharding.reshard(param, fitted))
     return jnp.zeros(shape, dtype, device=_sharding_for(param, shape))
 

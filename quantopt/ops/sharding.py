@@ -88,12 +88,11 @@ def on_whole_blocks(
         shape=whole.shard_shape(layout.shape),
         blocks_per_row=whole.shard_shape(layout.meta_shape)[layout.axis],
     )
-    results = jax.shard_map(
+    results = on_explicit_shards(
         functools.partial(function, shard),
-        mesh=placed.mesh,
+        placed.mesh,
         in_specs=whole.spec,
         out_specs=whole.spec,
-        axis_names=explicit_names(placed.mesh),
         check_vma=False,
     )(*(jax.sharding.reshard(array, whole) for array in arrays))
     return tuple(jax.sharding.reshard(array, fit(placed, array.shape)) for array in results)
@@ -164,12 +163,11 @@ def _explicit(step: Step, spec: StepSpec, x: Operands, on_auto_axes: Runner, bat
         return jax.sharding.reshard(array, NamedSharding(mesh, where))
 
     specs = _specs(x, types, mesh, batch)
-    results = jax.shard_map(
+    results = on_explicit_shards(
         on_shard,
-        mesh=mesh,
+        mesh,
         in_specs=(specs,),
         out_specs=_of_results(spec, x, specs),
-        axis_names=explicit_names(mesh),
         check_vma=bool(varying_axes(x.grad)),  # Only to match a shard_map around this one.
     )(jax.tree.map(place, x, specs))
     was = _of_results(spec, x, types)
@@ -213,10 +211,20 @@ def _of_results(spec: StepSpec, x: Operands, of_operands: Operands) -> Results:
     return Results(of_operands.moments, of_operands.metas, **arrays)
 
 
-def explicit_names(mesh: Any) -> set[Any]:
-    """Returns the ``axis_names`` of a ``shard_map`` over every explicit axis."""
-    # No names mean all. Listing them fails under vmap, which hides the axis that it maps over.
-    return set() if mesh.are_all_axes_explicit else set(mesh.explicit_axes)
+def on_explicit_shards(function: Callable[..., Any], mesh: Any, **options: Any) -> Any:
+    """Returns ``shard_map`` of ``function``, over each explicit axis that no ``vmap`` has taken."""
+    names = {name for name in mesh.explicit_axes if _is_free(mesh, name)}
+    return jax.shard_map(function, mesh=mesh, axis_names=names, **options) if names else function
+
+
+def _is_free(mesh: Any, name: Any) -> bool:
+    """``shard_map`` refuses an axis that ``vmap`` maps over. Nothing else in JAX tells which."""
+    empty = jax.shard_map(lambda: (), mesh=mesh, in_specs=(), out_specs=(), axis_names={name})
+    try:
+        jax.eval_shape(empty)
+    except ValueError:
+        return False
+    return True
 
 
 def _vary_alike(x: Operands) -> Operands:

@@ -470,6 +470,36 @@ def test_vmap_over_a_split_leaf(kinds):
     assert_as_on_one_device(leaves, *last)
 
 
+ENSEMBLES = {
+    "bare": ADAMW.make,
+    "coded sum": lambda: quantopt.accumulate(quantopt.sgd8bit(0.1, 0.9), 2, codec="8bit"),
+    "if finite": lambda: quantopt.apply_if_finite(ADAMW.make(), 3),
+}
+
+
+@pytest.mark.parametrize("name", ENSEMBLES)
+@pytest.mark.parametrize("kinds, spec", [("ee", P(XY)), ("ee", P("x", "y")), ("ea", P("x"))])
+def test_an_ensemble_with_its_members_on_different_devices(kinds, spec, name):
+    tx, mesh, start = ENSEMBLES[name](), make_mesh(kinds), cases.normal((8, 16, 768), 0)
+    grads = [cases.normal(start.shape, seed) for seed in range(1, 5)]
+    grads[0][3, 0, 0] = np.nan if name != "bare" else 0  # Only that member may skip.
+    step = jax.jit(jax.vmap(functools.partial(cases.step, tx, "update")))
+
+    wanted, state = start, jax.vmap(tx.init)(start)
+    for g in grads:
+        wanted, state = step(g, state, wanted)
+
+    with jax.set_mesh(mesh):
+        params = jax.device_put(start, spec)
+        state = jax.jit(jax.vmap(tx.init))(params)
+        state = jax.tree.map(lambda x: x if x.ndim == 3 else jax.device_put(x, P(spec[0])), state)
+        for g in grads:
+            params, state = step(jax.device_put(g, spec), state, params)
+        assert collectives(step.lower(params, state, params).compile()) <= {"all-reduce"}
+    for member in zip(np.asarray(params) - start, wanted - start, strict=True):
+        assert cases.relative_error(*member) < 0.03
+
+
 @pytest.mark.parametrize("kinds", ["aa", "ee"])
 def test_convert_state_keeps_the_split(kinds):
     mesh, leaves = make_mesh(kinds), {"both": EVEN["both"]}
