@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 import optax
 from jax.tree_util import KeyPath
 
-from quantopt._engine.moments import map_our_states, our_states
+from quantopt._engine.moments import is_ours, map_our_states
 from quantopt._trees import Flat, leaf_name, short_name
 from quantopt.ops import rules
 from quantopt.report import LARGE, LeafMemory, MemoryReport
@@ -33,6 +34,20 @@ def _leaves(state: Any) -> Iterator[tuple[KeyPath, LeafMemory]]:
         values = len(names) * math.prod(first.shape) * (2 if storage == "4bit" else 1)
         nbytes = sum(_nbytes(tree.leaves[i]) for tree in trees)
         yield path, LeafMemory(short_name(path), first.shape, storage, values, nbytes)
+
+
+def _moments(state: optax.OptState) -> Iterator[tuple[Any, KeyPath, LeafMemory]]:
+    """Yields each of our states with each of its leaves, named by both if two share a parameter."""
+    found = [
+        (place, each, path, leaf)
+        for place, each in jax.tree.leaves_with_path(state, is_leaf=is_ours)
+        if is_ours(each)
+        for path, leaf in _leaves(each)
+    ]
+    holders = Counter(path for _, _, path, _ in found)
+    for place, each, path, leaf in found:
+        name = short_name(place + path) if holders[path] > 1 else leaf.name
+        yield each, path, leaf._replace(name=name)
 
 
 def _others(state: optax.OptState) -> Iterator[LeafMemory]:
@@ -61,7 +76,7 @@ def memory_report(state: optax.OptState, params: optax.Params | None = None) -> 
     """
     if isinstance(state, optax.GradientTransformation):
         raise TypeError("memory_report takes a state, got an optimizer. Pass tx.init(params).")
-    found = [(each, *pair) for each in our_states(state) for pair in _leaves(each)]
+    found = list(_moments(state))
     nbytes, optax_nbytes = sum(map(_nbytes, jax.tree.leaves(state))), None
     if params is not None:
         by_path, optax_nbytes = Flat.of(params).by_path(), nbytes

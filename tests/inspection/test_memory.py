@@ -142,6 +142,13 @@ def test_memory_report_compares_with_what_optax_really_holds():
     assert f"{report.optax_nbytes:,} that Optax takes" in str(report)
 
 
+def test_memory_report_tells_apart_two_states_of_one_parameter():
+    tx = quantopt.accumulate(quantopt.adamw8bit(0.1), 4, codec="8bit")
+    report = quantopt.memory_report(jax.eval_shape(tx.init, {"w": spec(64, 1024)}))
+    values = {leaf.name: leaf.values for leaf in report.leaves}
+    assert values == {"inner_opt_state/0/w": 2 * 65536, "acc_grads/w": 65536}
+
+
 def test_memory_report_of_a_large_model_fits_a_screen():
     report = quantopt.memory_report(jax.eval_shape(quantopt.lion8bit(0.1).init, gpt2()))
     lines = str(report).splitlines()
