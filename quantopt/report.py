@@ -73,12 +73,15 @@ class MemoryReport:
         others: The same as ``leaves``, for each other large array, such as an accumulator.
         optax_nbytes: What the state would take in Optax, whose moments have their parameters'
             dtypes. It is ``None`` unless the parameters were given.
+        host_nbytes: How much of ``nbytes`` is paged to host memory. It is 0 under ``jax.jit``,
+            and for shapes from ``jax.eval_shape``: for those, ask :func:`~quantopt.will_it_fit`.
     """
 
     leaves: tuple[LeafMemory, ...]
     nbytes: int
     others: tuple[LeafMemory, ...] = ()
     optax_nbytes: int | None = None
+    host_nbytes: int = 0
 
     @property
     def float32_nbytes(self) -> int:
@@ -109,4 +112,7 @@ class MemoryReport:
                 f", {self.nbytes / full:.1%} of the {full:,} that {whose} takes; "
                 f"{self.quantized_fraction:.1%} of the moments' values are quantized"
             )
-        return "\n".join([*lines, total + "."])
+        lines.append(total + ".")
+        if self.host_nbytes:
+            lines.append(f"Paged to host memory: {self.host_nbytes:,} bytes.")
+        return "\n".join(lines)

@@ -13,7 +13,7 @@ from jax.tree_util import KeyPath
 
 from quantopt._engine.moments import is_ours, map_our_states
 from quantopt._trees import Flat, leaf_name, short_name
-from quantopt.ops import rules
+from quantopt.ops import paging, rules
 from quantopt.report import LARGE, LeafMemory, MemoryReport
 
 
@@ -88,4 +88,5 @@ def memory_report(state: optax.OptState, params: optax.Params | None = None) -> 
             moments = len(rules.BY_STATE_CLASS[type(each)].moments)
             optax_nbytes += moments * _nbytes(by_path[path]) - leaf.nbytes
     leaves = tuple(leaf for _, _, leaf in found)
-    return MemoryReport(leaves, nbytes, tuple(_others(state)), optax_nbytes)
+    on_host = sum(map(_nbytes, filter(paging.is_placed_on_host, jax.tree.leaves(state))))
+    return MemoryReport(leaves, nbytes, tuple(_others(state)), optax_nbytes, on_host)

@@ -118,7 +118,7 @@ def will_it_fit(step: Callable[..., Any], *args: Any, card: str | None = None) -
     with cards.counting_for(chosen) if chosen else contextlib.nullcontext(True) as has_kernel:
         found = given.findings(_placed(given, chosen, set()))
         shapes = _placed(given, chosen, found.paged)
-        pages = any(map(_is_on_host, shapes))
+        pages = any(map(paging.is_placed_on_host, shapes))
         device = None if chosen else _device_of(shapes)
         is_gpu = device is None or device.platform == "gpu"
         options = paging.PAGING_OPTIONS if pages and is_gpu else {}
@@ -157,7 +157,9 @@ def _placed(step: TrainStep, card: cards.Card | None, paged: set[int]) -> list[A
         home, pages = getattr(x, "sharding", None), i in paged and paging.is_paged(aval)
         if card is not None:
             _check_whole(path, home)
-            home = cards.sharding_on(card, _HOST if pages or _is_on_host(x) else "device")
+            home = cards.sharding_on(
+                card, _HOST if pages or paging.is_placed_on_host(x) else "device"
+            )
         elif pages:
             home = paging.host_sharding(home)
         elif not getattr(x, "committed", True):
@@ -165,10 +167,6 @@ def _placed(step: TrainStep, card: cards.Card | None, paged: set[int]) -> list[A
         shape = jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
         shapes.append(shape.update(sharding=home))
     return shapes
-
-
-def _is_on_host(array: Any) -> bool:
-    return getattr(getattr(array, "sharding", None), "memory_kind", None) == _HOST
 
 
 def _could_be_weight(x: Any, returned: set[Any]) -> bool:
@@ -192,7 +190,7 @@ def _peak(used: Any, shapes: Sequence[Any], roles: Sequence[str], host: bool) ->
     """Takes the compiler's analysis, and each argument's shape and field of ``Peak``."""
     sizes = dict.fromkeys(Peak._fields, 0)
     for x, role in zip(shapes, roles, strict=True):
-        if _is_on_host(x) == host:
+        if paging.is_placed_on_host(x) == host:
             shard = x.sharding.shard_shape(x.shape) if x.sharding else x.shape
             sizes[role] += math.prod(shard) * x.dtype.itemsize
     total = cards.peak_of(used, host)

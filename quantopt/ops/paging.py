@@ -80,6 +80,11 @@ def is_on_host(arrays: Any) -> bool:
     return any(jax.typeof(x).memory_space == Space.Host for x in jax.tree.leaves(arrays))
 
 
+def is_placed_on_host(array: Any) -> bool:
+    """Whether the sharding of an array, or of a shape that stands for one, names host memory."""
+    return getattr(getattr(array, "sharding", None), "memory_kind", None) == "pinned_host"
+
+
 def part_of(arrays: Any, start: Any, length: int, axis: int = 0) -> Any:
     """Returns a slice of each array, on the device.
 

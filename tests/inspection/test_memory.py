@@ -149,6 +149,16 @@ def test_memory_report_tells_apart_two_states_of_one_parameter():
     assert values == {"inner_opt_state/0/w": 2 * 65536, "acc_grads/w": 65536}
 
 
+def test_memory_report_counts_what_is_paged():
+    params = jnp.ones((64, 1024))
+    paged, plain = (
+        quantopt.memory_report(quantopt.lion8bit(0.1, paged=paged).init(params))
+        for paged in (True, False)
+    )
+    assert (paged.host_nbytes, plain.host_nbytes) == (65536 + 4 * 512, 0)
+    assert str(paged) == f"{plain}\nPaged to host memory: 67,584 bytes."
+
+
 def test_memory_report_of_a_large_model_fits_a_screen():
     report = quantopt.memory_report(jax.eval_shape(quantopt.lion8bit(0.1).init, gpt2()))
     lines = str(report).splitlines()
