@@ -77,19 +77,11 @@ def _is_on_one_device(param: Any) -> bool:
 
 def zeros(param: Any, shape: Shape, dtype: Any) -> jax.Array:
     """Returns zeros that are split like ``param``, as far as ``shape`` allows."""
-    if isinstance(param, jax.core.Tracer):
-        placed = jax.typeof(param).sharding
-        if not placed.mesh.explicit_axes:
-            return _zeros_that_follow(param, shape, dtype)
-        # Any other axes of the mesh are automatic, so each explicit shard follows too.
-        fitted = sharding.fit(placed, shape)
-        return sharding.on_explicit_shards(
-            lambda shard: _zeros_that_follow(shard, fitted.shard_shape(shape), dtype),
-            placed.mesh,
-            in_specs=fitted.spec,
-            out_specs=fitted.spec,
-        )(jax.sharding.reshard(param, fitted))
-    return jnp.zeros(shape, dtype, device=_sharding_for(param, shape))
+    if not isinstance(param, jax.core.Tracer):
+        return jnp.zeros(shape, dtype, device=_sharding_for(param, shape))
+    if jax.typeof(param).sharding.mesh.explicit_axes:
+        return _zeros_on_explicit_shards(param, shape, dtype)
+    return _zeros_that_follow(param, shape, dtype)
 
 
 def _sharding_for(param: Any, shape: Shape) -> Any:
@@ -100,6 +92,18 @@ def _sharding_for(param: Any, shape: Shape) -> Any:
     if getattr(param, "committed", False) and len(param.devices()) == 1:
         return jnp.zeros((), device=next(iter(param.devices()))).sharding
     return None
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))  # Leaves of one shape share a trace.
+def _zeros_on_explicit_shards(param: jax.Array, shape: Shape, dtype: Any) -> jax.Array:
+    """Any other axes of the mesh are automatic, so each explicit shard follows its part."""
+    fitted = sharding.fit(jax.typeof(param).sharding, shape)
+    return sharding.on_explicit_shards(
+        lambda shard: _zeros_that_follow(shard, fitted.shard_shape(shape), dtype),
+        fitted.mesh,
+        in_specs=fitted.spec,
+        out_specs=fitted.spec,
+    )(jax.sharding.reshard(param, fitted))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
