@@ -52,7 +52,7 @@ def state_shardings(tx: optax.GradientTransformation, params: optax.Params) -> A
     state = Flat.of(shapes)
     return state.rebuild(
         [
-            placed.with_memory_kind("pinned_host")
+            placed.with_memory_kind(paging.HOST_KIND)
             if placed is not None and next(homes) == paging.Space.Host
             else placed
             for placed in map(place, state.paths, state.leaves)

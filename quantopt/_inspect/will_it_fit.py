@@ -18,7 +18,6 @@ from quantopt._inspect.train_step import TrainStep
 from quantopt.ops import paging
 from quantopt.report import format_table, unit_for
 
-_HOST = "pinned_host"
 _USUAL_SHARE, _GREATEST_SHARE = 0.75, 0.95  # Of a card. CUDA itself needs the rest.
 _USUAL_PINNED = 64 << 30
 _WITHOUT_KERNEL = (
@@ -157,9 +156,8 @@ def _placed(step: TrainStep, card: cards.Card | None, paged: set[int]) -> list[A
         home, pages = getattr(x, "sharding", None), i in paged and paging.is_paged(aval)
         if card is not None:
             _check_whole(path, home)
-            home = cards.sharding_on(
-                card, _HOST if pages or paging.is_placed_on_host(x) else "device"
-            )
+            on_host = pages or paging.is_placed_on_host(x)
+            home = cards.sharding_on(card, paging.HOST_KIND if on_host else "device")
         elif pages:
             home = paging.host_sharding(home)
         elif not getattr(x, "committed", True):

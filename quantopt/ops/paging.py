@@ -17,6 +17,7 @@ from quantopt.ops.operands import Operands
 from quantopt.ops.ordering import is_for_cpu
 
 Space = jax.memory.Space
+HOST_KIND = "pinned_host"  # The memory kind of a sharding in Space.Host.
 
 PAGING_OPTIONS: dict[str, Any] = {
     # Without it, cards before the H100 overlap no copy with their other work.
@@ -50,7 +51,7 @@ def host_sharding(placed: Any) -> NamedSharding:
         # mesh with no axes mends that.
         (device,) = placed.device_set
         placed = NamedSharding(Mesh(np.array(device), ()), jax.P())
-    return placed.with_memory_kind("pinned_host")
+    return placed.with_memory_kind(HOST_KIND)
 
 
 def to_host(arrays: Any) -> Any:
@@ -82,7 +83,7 @@ def is_on_host(arrays: Any) -> bool:
 
 def is_placed_on_host(array: Any) -> bool:
     """Whether the sharding of an array, or of a shape that stands for one, names host memory."""
-    return getattr(getattr(array, "sharding", None), "memory_kind", None) == "pinned_host"
+    return getattr(getattr(array, "sharding", None), "memory_kind", None) == HOST_KIND
 
 
 def part_of(arrays: Any, start: Any, length: int, axis: int = 0) -> Any:
