@@ -26,6 +26,10 @@ from quantopt.ops.operands import Operands, Results
 from quantopt.ops.step import Blocks, StepSpec, block_step
 
 _THREADS = 128
+# The kernel writes through its operands. These releases of XLA fuse a neighbouring slice into the
+# call, and then give an operand and its result different memory, so the result is never written.
+# A barrier on each side prevents that. Other releases do not need the copies that it costs.
+_SPLITS_ALIASES = (0, 11, 1) <= jax.__version_info__ < (0, 12, 1)
 
 
 def _problem(spec: StepSpec, x: Operands, target: Target) -> str | None:
@@ -72,7 +76,7 @@ def step(spec: StepSpec, x: Operands, target: Target) -> Results:
     flat = jax.tree.map(lambda array: array.reshape(-1), x)
     changed = ["moments", "metas", *filter(None, (each.overwrites for each in written.values()))]
     # XLA could copy a gradient that is still needed, if it went in as a ref.
-    refs = {name: jax.tree.map(jax.new_ref, getattr(flat, name)) for name in changed}
+    refs = jax.tree.map(jax.new_ref, _unfused({name: getattr(flat, name) for name in changed}))
     outputs = {
         name: refs[each.overwrites]
         if each.overwrites
@@ -92,7 +96,12 @@ def step(spec: StepSpec, x: Operands, target: Target) -> Results:
         )
     else:
         _launch(body, inputs, tile, tiles, f"quantopt_{spec.rule.name}")
-    return jax.tree.map(lambda ref, like: jax.freeze(ref).reshape(like.shape), results, types)
+    new = _unfused(jax.tree.map(jax.freeze, results))
+    return jax.tree.map(lambda array, like: array.reshape(like.shape), new, types)
+
+
+def _unfused(arrays: Any) -> Any:
+    return lax.optimization_barrier(arrays) if _SPLITS_ALIASES else arrays
 
 
 def _launch(body: Callable[..., None], inputs: Operands, tile: Tile, tiles: int, name: str) -> None:
