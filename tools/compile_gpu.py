@@ -30,14 +30,15 @@ import llama
 import numpy as np
 import optax
 import will_it_fit
+import written_results
 from gpu_kernels import place
 from recipes import RECIPES, TRAINERS, nbytes
 
 import quantopt
-from quantopt._inspect.cards import CARDS, Card, aimed_at, mesh_of, require_compiler
+from quantopt._inspect.cards import CARDS, Card, aimed_at, mesh_of, require_compiler, sharding_on
 from quantopt.ops import backends, rules
 from quantopt.ops.backends import samples, xla
-from quantopt.ops.backends.base import Backend
+from quantopt.ops.backends.base import GPU_KERNEL, Backend
 from quantopt.ops.operands import Operands
 from quantopt.ops.outputs import Parameter, Update
 from quantopt.ops.step import StepSpec
@@ -160,6 +161,52 @@ def sharded(sample: bool) -> Iterator[Check]:
         yield "H100", way, functools.partial(check, way)
 
 
+def written(sample: bool) -> Iterator[Check]:
+    """Whole programs with slices beside the kernel, each of whose results must be written."""
+    stack, x = Spec((3, 1024, 1024), jnp.bfloat16), Spec((16, 1024), jnp.bfloat16)
+
+    def layers(stack: jax.Array, x: jax.Array) -> jax.Array:
+        return jax.lax.scan(lambda x, w: (jax.nn.gelu(x @ w), None), x, stack)[0].sum()
+
+    def in_backward(tx: Any) -> tuple[Any, ...]:
+        return quantopt.step_in_backward(layers, tx), stack, jax.eval_shape(tx.init, stack), x
+
+    def in_a_loop(tx: Any) -> tuple[Any, ...]:
+        def step(*stacks: Any) -> Any:
+            return jax.lax.map(lambda a: quantopt.apply_gradients(tx, a[2], a[1], a[0]), stacks)
+
+        return step, stack, jax.eval_shape(jax.vmap(tx.init), stack), stack
+
+    def of_slices(tx: Any) -> tuple[Any, ...]:
+        def step(params: Any, state: Any, x: jax.Array) -> Any:
+            return tx.update(jnp.split(jnp.tile(x, 2).T @ x, 2), state, params)
+
+        params = [Spec(stack.shape[1:], stack.dtype)] * 2
+        return step, params, jax.eval_shape(tx.init, params), x
+
+    def check(program: Any, tx: Any) -> str:
+        step, params, state, *rest = program(tx)
+        params, state, rest = place(H100, (params, state, rest))
+        options = quantopt.PAGING_OPTIONS if tx is paged else {}
+        if tx is paged:
+            host = sharding_on(H100, "pinned_host")
+            state = jax.tree.map(lambda a: a.update(sharding=host) if a.ndim > 1 else a, state)
+        with aimed_at(H100):
+            lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, *rest)
+            results, faults = written_results.check(lowered, options)
+        return require(results > 0 and not faults, f"{results} results, faults: {faults}")
+
+    adamw, paged = quantopt.adamw8bit(1e-3), quantopt.lion8bit(1e-3, paged=True)
+    cases = [(program, "AdamW", adamw) for program in (in_backward, in_a_loop, of_slices)]
+    cases += [(in_backward, "paged Lion", paged)]
+    if not sample:
+        master = optax.chain(adamw, quantopt.master_weights())
+        cases += [(in_backward, "master weights", master), (in_a_loop, "master weights", master)]
+        cases += [(in_backward, "accumulator", quantopt.accumulate(adamw, 2, codec="8bit"))]
+    for program, name, tx in cases if GPU_KERNEL == "mosaic_gpu" else ():
+        yield "H100", f"{program.__name__}, {name}", functools.partial(check, program, tx)
+
+
 def through_xla(sample: bool) -> Iterator[Check]:
     """The XLA back end's launches, traffic and temporaries, for adamw8bit in place."""
 
@@ -272,6 +319,7 @@ _SECTIONS = (
     instructions,
     huge_leaves,
     sharded,
+    written,
     through_xla,
     in_place,
     streaming,
