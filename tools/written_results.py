@@ -8,7 +8,6 @@ part of another. Some releases repair such a pair with a copy, which shows only 
 
 from __future__ import annotations
 
-import itertools
 import re
 import tempfile
 from pathlib import Path
@@ -82,9 +81,7 @@ def _repairs(thunks: str) -> int:
     count = 0
     for i, (indent, kind) in enumerate(lines):
         if kind == "kDynamicSliceFusion":
-            inside = itertools.takewhile(
-                lambda line, n=len(indent): len(line[0]) > n, lines[i + 1 :]
-            )
-            kinds = [kind for _, kind in inside]
+            ends = (j for j in range(i + 1, len(lines)) if len(lines[j][0]) <= len(indent))
+            kinds = [kind for _, kind in lines[i + 1 : next(ends, None)]]
             count += kinds.count("kCopy") if kinds[-1:] == ["kCustomCall"] else 0
     return count
