@@ -31,7 +31,7 @@ _CHECKS = {
     "AdamW, 8 bits": (_ADAM, _WIDTH, jnp.float32, 8),
     "AdamW, 4 bits, short blocks": (_ADAM, 50257, jnp.float32, 4),
     "Lion, 8 bits, bfloat16": (
-        StepSpec(rules.Lion(), Parameter(draws=OPTIMIZER_STRIDE)),
+        StepSpec(rules.Lion(), Parameter(rounds_by=OPTIMIZER_STRIDE)),
         768,
         jnp.bfloat16,
         8,

@@ -106,9 +106,13 @@ def instructions(sample: bool) -> Iterator[Check]:
         figures = f"{kernel.kernel}: {count:.0f}, {spills} bytes spilled, {compiled.copies} copies"
         return require(not spills and not compiled.copies, figures)
 
+    rounded = Parameter(rounds_by=OPTIMIZER_STRIDE)
     variants = {
         "Adam": (StepSpec(rules.Adam(), Parameter()), jnp.float32),
-        "Adam, bfloat16": (StepSpec(rules.Adam(), Parameter(draws=OPTIMIZER_STRIDE)), jnp.bfloat16),
+        "Adam, bfloat16": (
+            StepSpec(rules.Adam(), rounded),
+            jnp.bfloat16,
+        ),
         "Adam, `update`": (StepSpec(rules.Adam(), Update(np.dtype("f4"), True)), jnp.float32),
         "Lion": (StepSpec(rules.Lion(), Parameter()), jnp.float32),
         "SGD": (StepSpec(rules.Momentum(), Parameter()), jnp.float32),

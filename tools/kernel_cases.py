@@ -78,7 +78,7 @@ def steps_of(rule):
     for coded, dtype, in_place in itertools.product(codings, DTYPES, [False, True]):
         shape, block_size = next(layouts)
         x = operands(rule, shape, coded and block_size, dtype, coded)
-        output = Parameter(draws=OPTIMIZER_STRIDE if dtype != jnp.float32 and coded != 4 else 0)
+        output = Parameter(rounds_by=OPTIMIZER_STRIDE if dtype != jnp.float32 and coded != 4 else 0)
         if in_place and dtype != jnp.float32 and (coded == 4) == (dtype == jnp.bfloat16):
             output = Master()
             x = x._replace(correction=(normal(shape, 9) * 40).clip(-128, 127).astype(np.int8))
@@ -125,7 +125,7 @@ def denormal_step():
 
 def huge_steps():
     """Returns, by name, each output's step over a leaf of between 2**31 and 2**32 values."""
-    half, rounded = np.dtype(jnp.bfloat16), Parameter(draws=OPTIMIZER_STRIDE)
+    half, rounded = np.dtype(jnp.bfloat16), Parameter(rounds_by=OPTIMIZER_STRIDE)
     outputs = [Nothing(), Direction(), Update(half, True), rounded, Move(rounded, half)]
     shapes = {8: (40001, 100003), 4: (42, 3584, 14336)}
     steps = {}

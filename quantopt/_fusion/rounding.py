@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.tree_util import KeyPath
 
 from quantopt._fusion import facts, handover
@@ -29,13 +28,9 @@ class Rounding(enum.IntEnum):
 
     @property
     def stride(self) -> int:
-        """The stride of its draws from step to step."""
+        """The stride of its random bits."""
         own = self is Rounding.OPTIMIZER
-        return stochastic.OPTIMIZER_STRIDE if own else stochastic.LINK_STRIDE
-
-    def seed(self, of_leaf: Any) -> jax.Array:
-        """Returns where its draws start, so that a later rounding's differ from the first step."""
-        return of_leaf + np.uint32(self.stride) if self is Rounding.OPTIMIZER else of_leaf
+        return stochastic.OPTIMIZER_STRIDE if own else stochastic.LATER_STRIDE
 
 
 class Stepped(NamedTuple):
@@ -113,14 +108,15 @@ class Round(Moving):
 
     def __call__(self, x: RoundOperands) -> Stepped:  # type: ignore[override]
         assert self.rounding is not None
-        count, seed = jnp.astype(x.step_count, jnp.uint32), self.rounding.seed(x.seed)
         step, dtype = placed_like(x.update, x.param).astype(jnp.float32), x.param.dtype
+        count = jnp.astype(x.step_count, jnp.uint32)
+        key = stochastic.Key(self.rounding.stride, count, x.seed, step)
         if x.correction is None:
             exact, correction = x.param.astype(jnp.float32) + step, None
-            new = stochastic.round_to(exact, dtype, count, None, self.rounding.stride, seed)
+            new = stochastic.round_to(exact, dtype, key)
         else:
             exact = master.join(x.param, placed_like(x.correction, x.param)) + step
-            new, correction = master.split(exact, dtype, count, None, seed)
+            new, correction = master.split(exact, dtype, key)
         update = outputs.difference(new, x.param).astype(x.update.dtype)
         stepped = Stepped(update=update, param=new.astype(dtype), correction=correction)
         return self.finished(stepped._replace(squares=reductions.sum_of_squares(step)), x)

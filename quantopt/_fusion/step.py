@@ -23,7 +23,7 @@ from quantopt.ops.operands import Operands, Results, SharedScalars
 from quantopt.ops.outputs import Direction, Master, Move, Nothing, Output, Parameter, Update
 from quantopt.ops.rules import Rule
 from quantopt.ops.sharding import placed_like
-from quantopt.ops.step import StepSpec, write_output
+from quantopt.ops.step import StepSpec, gradient, write_output
 
 Decay = Literal["coupled", "decoupled"] | None
 """Coupled weight decay is added to the gradient, and decoupled decay to the update."""
@@ -154,13 +154,9 @@ class Step(Moving):
         if isinstance(output, Update) and output.dtype == jnp.float64:
             direction = direction.astype(jnp.float64)
         direction, correction = (placed_like(a, x.param) for a in (direction, x.correction))
-        x = x._replace(seed=self._seed(output, x), correction=correction)
-        return write_output(self.spec(output), list(x.scalars), direction, x)
-
-    def _seed(self, output: Output, x: Operands) -> Any:
-        if self.rounding is None or isinstance(output, Update):
-            return x.seed if output.stride else None
-        return self.rounding.seed(x.seed) if output.stride else None
+        spec, scalars = self.spec(output), list(x.scalars)
+        g = placed_like(gradient(spec, scalars, x), x.param)
+        return write_output(spec, scalars, direction, g, x._replace(correction=correction))
 
     def _run(self, output: Output, x: Operands) -> Results:
         spec = self.spec(output)
@@ -168,7 +164,7 @@ class Step(Moving):
             grad=_for_kernel(x.grad),
             param=_for_kernel(x.param) if spec.reads_param and x.param is not None else None,
             correction=x.correction if "correction" in output.arrays(x) else None,
-            seed=self._seed(output, x),
+            seed=x.seed if output.stride else None,
         )
         return call.step_leaf(spec, self.backend, self.target, self.placed, x)
 

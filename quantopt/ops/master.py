@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from quantopt.ops.codec.grids import from_bits, to_bits
-from quantopt.ops.stochastic import dropped_bits, flat_index, lift_of, noise
+from quantopt.ops.stochastic import Key, dropped_bits, lift_of, random_bits
 
 
 @jax.custom_jvp
@@ -33,18 +33,11 @@ def join(param: jax.Array, correction: jax.Array) -> jax.Array:
     return _in_place_of(x, jnp.where(to_bits(x) < 0, -exact, exact))
 
 
-def split(
-    x: jax.Array,
-    dtype: DTypeLike,
-    count: jax.Array,
-    index: jax.Array | None,
-    seed: jax.Array | np.uint32 | None,
-) -> tuple[jax.Array, jax.Array]:
+def split(x: jax.Array, dtype: DTypeLike, key: Key) -> tuple[jax.Array, jax.Array]:
     """Rounds to 24 bits without bias. Returns the 16-bit value as float32, and its correction."""
     dropped, size = dropped_bits(dtype), jnp.abs(x)
     lift, finite = lift_of(size, dtype), size < np.inf
-    index = flat_index(x.shape) if index is None else index
-    bits = to_bits(size + lift) + noise(dropped - 8, count, index, seed=seed)
+    bits = to_bits(size + lift) + random_bits(dropped - 8, key)
     nearest = (bits + (1 << (dropped - 1))) & -(1 << dropped)
     rounded, correction = from_bits(nearest) - lift, (bits - nearest) >> (dropped - 8)
     param = _in_place_of(x, jnp.where(to_bits(x) < 0, -rounded, rounded))

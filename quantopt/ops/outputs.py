@@ -52,7 +52,7 @@ class Output:
 
     @property
     def stride(self) -> int:
-        """The stride of the draws that round a 16-bit array without bias. 0 rounds to nearest."""
+        """The stride of the random bits that round a 16-bit array. 0 rounds to nearest."""
         return 0
 
     def arrays(self, x: Operands) -> dict[str, Written]:
@@ -67,10 +67,13 @@ class Output:
         Args:
             shared: This step's scalars.
             direction: What the rule returned.
-            x: The operands at the same places.
+            x: The operands at the same places, with the float32 gradient that the rule saw.
             index: Each value's uint32 number in its leaf, or ``None`` if these are all of them.
         """
         raise NotImplementedError
+
+    def _key(self, x: Operands, salt: jax.Array, index: jax.Array | None) -> stochastic.Key:
+        return stochastic.Key(self.stride, x.step_count, x.seed, salt, index)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,8 +141,8 @@ class Update(Output):
         self, shared: SharedScalars, direction: jax.Array, x: Operands, index: jax.Array | None
     ) -> dict[str, jax.Array]:
         update = to_update(shared, direction, x.param if self.decays else None)
-        if stride := self.stride:
-            update = stochastic.round_to(update, self.dtype, x.step_count, index, stride, x.seed)
+        if self.stride:  # The gradient's memory may hold the direction by now.
+            update = stochastic.round_to(update, self.dtype, self._key(x, update, index))
         return {"update": update.astype(self.dtype)}
 
 
@@ -149,11 +152,11 @@ class Parameter(Output):
 
     Attributes:
         decays: Whether decoupled weight decay applies.
-        draws: Its ``stride``. Unless that is 0, the parameter must have 16 bits.
+        rounds_by: Its ``stride``. Unless that is 0, the parameter must have 16 bits.
     """
 
     decays: bool = True
-    draws: int = 0
+    rounds_by: int = 0
 
     @property
     def reads_param(self) -> bool:
@@ -161,7 +164,7 @@ class Parameter(Output):
 
     @property
     def stride(self) -> int:
-        return self.draws
+        return self.rounds_by
 
     def arrays(self, x: Operands) -> dict[str, Written]:
         assert x.param is not None
@@ -173,8 +176,8 @@ class Parameter(Output):
         assert x.param is not None
         update = to_update(shared, direction, x.param if self.decays else None)
         new = x.param.astype(update.dtype) + update
-        if self.draws:
-            new = stochastic.round_to(new, x.param.dtype, x.step_count, index, self.draws, x.seed)
+        if self.rounds_by:
+            new = stochastic.round_to(new, x.param.dtype, self._key(x, x.grad, index))
         return {"param": new.astype(x.param.dtype)}
 
 
@@ -194,7 +197,7 @@ class Master(Output):
 
     @property
     def stride(self) -> int:
-        return stochastic.LINK_STRIDE
+        return stochastic.LATER_STRIDE
 
     def arrays(self, x: Operands) -> dict[str, Written]:
         assert x.param is not None
@@ -207,7 +210,7 @@ class Master(Output):
         assert x.param is not None and x.correction is not None
         old = master.join(x.param, x.correction)
         new = old + to_update(shared, direction, old if self.decays else None)
-        param, correction = master.split(new, x.param.dtype, x.step_count, index, x.seed)
+        param, correction = master.split(new, x.param.dtype, self._key(x, x.grad, index))
         return {"param": param.astype(x.param.dtype), "correction": correction}
 
 

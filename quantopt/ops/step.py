@@ -99,9 +99,10 @@ def block_step(
     spec: StepSpec, scalars: Sequence[jax.Array], x: Operands, blocks: Blocks | None
 ) -> Results:
     """Steps a whole leaf with float moments, or some whole ``blocks`` whose codes are int32."""
-    direction, new = step_moments(spec, scalars, gradient(spec, scalars, x), x, blocks)
+    g = gradient(spec, scalars, x)
+    direction, new = step_moments(spec, scalars, g, x, blocks)
     index = None if blocks is None else blocks.index
-    return new._replace(**write_output(spec, scalars, direction, x, index))
+    return new._replace(**write_output(spec, scalars, direction, g, x, index))
 
 
 def gradient(spec: StepSpec, scalars: Sequence[jax.Array], x: Operands) -> jax.Array:
@@ -140,12 +141,16 @@ def write_output(
     spec: StepSpec,
     scalars: Sequence[jax.Array],
     direction: jax.Array,
+    g: jax.Array,
     x: Operands,
     index: jax.Array | None = None,
 ) -> dict[str, Any]:
-    """Returns the output's arrays. A skipped step changes none, and its update is zero."""
+    """Returns the output's arrays. ``g`` is the :func:`gradient` that gave the ``direction``.
+
+    A skipped step changes no array, and its update is zero.
+    """
     shared = split_scalars(scalars)[0]
-    arrays = spec.output.compute(shared, direction, x, index)
+    arrays = spec.output.compute(shared, direction, x._replace(grad=g), index)
     if spec.skippable:
         for name, new in arrays.items():
             old = jnp.zeros_like(new) if name == "update" else getattr(x, name)

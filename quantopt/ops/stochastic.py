@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,9 +14,28 @@ from quantopt.ops.codec.dither import GOLDEN, WEYL
 from quantopt.ops.codec.grids import from_bits, to_bits
 
 HALF_TYPES = (jnp.bfloat16, jnp.float16)
-# The strides of three independent sequences of draws, since one value can meet all three roundings:
-# that of a 16-bit update, an optimizer's own of its weight, and that of a later link in the chain.
-UPDATE_STRIDE, OPTIMIZER_STRIDE, LINK_STRIDE = 0x3C6EF373, 0xA54FF53B, 0xBB67AE85
+# Each stride gives a sequence of random bits of its own, since one value can meet three roundings:
+# that of a 16-bit update, an optimizer's own of its weight, and that of a later transformation.
+UPDATE_STRIDE, OPTIMIZER_STRIDE, LATER_STRIDE = 0x3C6EF373, 0xA54FF53B, 0xBB67AE85
+
+
+class Key(NamedTuple):
+    """What the random bits of one rounding are hashed from. They need no PRNG key.
+
+    Attributes:
+        stride: Which rounding this is.
+        count: The step count, as uint32.
+        seed: A uint32 of the leaf's own.
+        salt: For each value, its float32 gradient, or else its exact update. So the bits still
+            change when the count does not, as when the state is made anew for every step.
+        index: Each value's uint32 place in its leaf, or ``None`` if these are all of its values.
+    """
+
+    stride: int
+    count: jax.Array  # type: ignore[assignment]
+    seed: jax.Array | np.uint32 | None
+    salt: jax.Array
+    index: jax.Array | None = None  # type: ignore[assignment]
 
 
 def flat_index(shape: tuple[int, ...]) -> jax.Array:
@@ -25,22 +46,21 @@ def flat_index(shape: tuple[int, ...]) -> jax.Array:
     return index
 
 
-def noise(
-    bits: int,
-    count: jax.Array,
-    index: jax.Array,
-    stride: int = LINK_STRIDE,
-    seed: jax.Array | np.uint32 | None = None,
-) -> jax.Array:
-    """Returns int32 draws below ``2**bits``.
+def random_bits(bits: int, key: Key) -> jax.Array:
+    """Returns int32 values below ``2**bits``, which are independent from step to step.
 
-    Each element's draws are a Weyl sequence in the uint32 ``count``, from a start hashed from its
-    ``index`` and its leaf's ``seed``. That needs no key, and repeated steps average out sooner
-    than with white noise.
+    A low-discrepancy sequence in the count would be biased. It would start anew whenever the salt
+    changed, and where the gradient is a function of the weight, that is just after each move.
     """
-    mixed = (index if seed is None else index + seed) * WEYL
-    draw = (mixed ^ (mixed >> np.uint32(15))) * GOLDEN + count * np.uint32(stride)
-    return (draw >> np.uint32(32 - bits)).astype(jnp.int32)
+    index = flat_index(key.salt.shape) if key.index is None else key.index
+    phase = _fold((key.count + np.uint32(1)) * np.uint32(key.stride)) * GOLDEN
+    place = (index if key.seed is None else index + key.seed) * WEYL
+    salt = to_bits(lax.stop_gradient(key.salt)).astype(jnp.uint32) >> np.uint32(16)
+    return (((_fold(place + phase) ^ salt) * GOLDEN) >> np.uint32(32 - bits)).astype(jnp.int32)
+
+
+def _fold(x: jax.Array) -> jax.Array:
+    return x ^ (x >> np.uint32(15))
 
 
 def dropped_bits(dtype: DTypeLike) -> int:
@@ -54,19 +74,11 @@ def lift_of(size: jax.Array, dtype: DTypeLike) -> jax.Array:
     return jnp.where(size < 2.0**-14, np.float32(2.0**-14), zero) if dtype == jnp.float16 else zero
 
 
-def round_to(
-    x: jax.Array,
-    dtype: DTypeLike,
-    count: jax.Array,
-    index: jax.Array | None = None,
-    stride: int = LINK_STRIDE,
-    seed: jax.Array | np.uint32 | None = None,
-) -> jax.Array:
+def round_to(x: jax.Array, dtype: DTypeLike, key: Key) -> jax.Array:
     """Returns, still as float32, one of the two nearest values of ``dtype``, with mean ``x``."""
     dropped, size = dropped_bits(dtype), jnp.abs(x)
-    draws = noise(dropped, count, flat_index(x.shape) if index is None else index, stride, seed)
     lift = lift_of(size, dtype)
-    rounded = from_bits((to_bits(size + lift) + draws) & -(1 << dropped)) - lift
+    rounded = from_bits((to_bits(size + lift) + random_bits(dropped, key)) & -(1 << dropped)) - lift
     error = jnp.where(size < np.inf, rounded - size, jnp.zeros_like(x))
     # The sum is exact, and its derivative is that of x, as a cast's is.
     return x + lax.stop_gradient(jnp.where(to_bits(x) < 0, -error, error))

@@ -14,11 +14,12 @@ def add(x: Operands) -> jax.Array:
     """Returns the new sum, in its own dtype. Keeping none of the old one overwrites even NaN."""
     (old,), (shared, own) = x.moments, split_scalars(list(x.scalars))
     keep, gain = Average.Scalars(*own)[:2]
-    new = x.grad.astype(jnp.float32) * (gain * shared.grad_scale)
-    new += jnp.where(keep == 0, 0, keep * old.astype(jnp.float32))
+    term = x.grad.astype(jnp.float32) * (gain * shared.grad_scale)
+    new = term + jnp.where(keep == 0, 0, keep * old.astype(jnp.float32))
     if old.dtype not in stochastic.HALF_TYPES:
         return jnp.where(shared.skip != 0, old, new)
     # Late terms are below the sum's spacing.
-    new = stochastic.round_to(new, old.dtype, x.step_count, None, stochastic.UPDATE_STRIDE, x.seed)
+    key = stochastic.Key(stochastic.UPDATE_STRIDE, x.step_count, x.seed, term)
+    new = stochastic.round_to(new, old.dtype, key)
     # Without the barrier, XLA keeps a float32 copy for the sum's readers.
     return jax.lax.optimization_barrier(jnp.where(shared.skip != 0, old, new.astype(old.dtype)))

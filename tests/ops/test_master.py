@@ -22,6 +22,7 @@ from quantopt.ops.backends import cpu, tpu, triton
 from quantopt.ops.backends.base import Target
 from quantopt.ops.outputs import Master
 from quantopt.ops.step import StepSpec
+from quantopt.ops.stochastic import LATER_STRIDE, Key
 
 each_dtype = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 
@@ -35,10 +36,12 @@ def test_splitting_keeps_eight_more_bits_without_bias(dtype):
     x *= rng.choice([-1, 1], x.size)
 
     def there_and_back(count):
-        weight, correction = master.split(x, dtype, count, None, np.uint32(7))
+        weight, correction = master.split(x, dtype, Key(LATER_STRIDE, count, np.uint32(7), x))
         return weight, master.join(weight.astype(dtype), correction)
 
-    weights, joined = np.float64(jax.jit(jax.vmap(there_and_back))(np.arange(500, dtype=np.uint32)))
+    weights, joined = np.float64(
+        jax.jit(jax.vmap(there_and_back))(np.arange(4000, dtype=np.uint32))
+    )
     info = jnp.finfo(dtype)
     last_place = 2.0 ** np.floor(np.log2(np.maximum(np.abs(x), float(info.tiny)))) * float(info.eps)
     assert (np.abs(weights - x) <= 0.505 * last_place).all()

@@ -23,7 +23,7 @@ from quantopt.ops.backends.tpu_windows import Windows
 from quantopt.ops.codec.layout import Layout
 from quantopt.ops.outputs import Parameter
 from quantopt.ops.step import StepSpec
-from quantopt.ops.stochastic import LINK_STRIDE
+from quantopt.ops.stochastic import LATER_STRIDE
 
 V5E = AbstractDevice(device_kind="TPU v5 lite", num_cores=1, platform="tpu")
 interpreted = functools.partial(tpu.step, target=Target("tpu", interpret="tpu"))
@@ -56,7 +56,7 @@ def test_interpreted_kernel_agrees_with_xla(rule):
     ],
 )
 def test_windows_agree_with_xla(shape, block, bits, halo):
-    spec = StepSpec(rules.Momentum(), Parameter(draws=LINK_STRIDE), coupled_decay=True)
+    spec = StepSpec(rules.Momentum(), Parameter(rounds_by=LATER_STRIDE), coupled_decay=True)
     x = operands(spec.rule, shape, block, jnp.bfloat16, bits)
     assert bool(Windows.of(x.layout).halo) == halo
     assert_agrees_with_xla(interpreted, [spec], [x], QUICK)

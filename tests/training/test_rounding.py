@@ -179,7 +179,7 @@ def test_values_that_need_no_rounding_stay(backend, path):
 @pytest.mark.parametrize("value", [1.0003, -0.99991, 3.3e-7, 2e-8, -1234.567])
 def test_each_result_is_a_neighbour_and_the_mean_is_right(value, dtype):
     x = jnp.full(1 << 16, value, jnp.float32)
-    rounded = np.asarray(stochastic.round_to(x, dtype, jnp.uint32(3)))
+    rounded = np.asarray(stochastic.round_to(x, dtype, stochastic.Key(1, jnp.uint32(3), None, x)))
     low, high = np.unique(rounded).astype(dtype)
     assert np.nextafter(low, high) == high and np.float32(low) < value < np.float32(high)
     assert abs(np.float64(rounded).mean() - value) < 0.01 * (float(high) - float(low))
@@ -206,8 +206,8 @@ def test_leaves_draw_apart_and_back_ends_draw_alike():
 
     found = went_down("cpu", quantopt.in_place)
     assert_identical(found, went_down("xla", quantopt.in_place))
-    assert_identical(found, went_down("cpu", lambda tx: tx))
-    assert np.abs(np.corrcoef(found) - np.eye(4)).max() < 0.1
+    for each in found, went_down("cpu", lambda tx: tx):
+        assert np.abs(np.corrcoef(each) - np.eye(4)).max() < 0.1
 
 
 SLOW = quantopt.sgd(1e-3)

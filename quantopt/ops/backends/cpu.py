@@ -20,7 +20,7 @@ import numpy as np
 from quantopt.ops.backends.base import ISA_VARIABLE, Backend, Target
 from quantopt.ops.operands import Operands, Results, leaf_names
 from quantopt.ops.outputs import Direction, Update
-from quantopt.ops.step import StepSpec, write_output
+from quantopt.ops.step import StepSpec, gradient, write_output
 
 TARGET = "quantopt_step"
 _LIBRARY = "libquantopt_cpu.so"
@@ -107,7 +107,8 @@ def step(spec: StepSpec, x: Operands, target: Target) -> Results:
     values = new.update.astype(jnp.float32)
     if sign:
         values = jnp.where(new.update == _NAN_SIGN, np.float32("nan"), values)
-    return new._replace(**write_output(spec, list(x.scalars), values, x))
+    scalars = list(x.scalars)
+    return new._replace(**write_output(spec, scalars, values, gradient(spec, scalars, x), x))
 
 
 def _call(spec: StepSpec, x: Operands, isa: str) -> Results:

@@ -70,7 +70,9 @@ def _step_float16(spec: StepSpec, target: Target, x: Operands) -> Results:
     param = wide.param if inner.reads_param else None
     new = _step(inner, target, wide._replace(param=param, correction=None, seed=None))
     moments = tuple(m.astype(was.dtype) for m, was in zip(new.moments, x.moments, strict=True))
-    return Results(moments, new.metas, **write_output(spec, list(x.scalars), new.update, x))
+    scalars = list(x.scalars)
+    arrays = write_output(spec, scalars, new.update, gradient(spec, scalars, x), x)
+    return Results(moments, new.metas, **arrays)
 
 
 def _step(spec: StepSpec, target: Target, x: Operands) -> Results:
@@ -205,8 +207,8 @@ def _step_window(
     rows = first_row + lax.broadcasted_iota(jnp.int32, shape, 0)
     columns = window * windows.width + lax.broadcasted_iota(jnp.int32, shape, 1)
     index = (rows * windows.columns + columns).astype(jnp.uint32)
-    direction = scratch.after[0][: windows.width].T
-    for name, values in write_output(spec, scalars, direction, x, index).items():
+    g, direction = (refs[0][: windows.width].T for refs in (scratch.before, scratch.after))
+    for name, values in write_output(spec, scalars, direction, g, x, index).items():
         getattr(new, name)[...] = values
     for ref, after in zip(new.moments, scratch.after[1:], strict=True):
         ref[...] = after[: ref.shape[1]].T.astype(ref.dtype)

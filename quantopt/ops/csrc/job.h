@@ -39,7 +39,7 @@ struct Job {
   Array result;  // Takes the output. `out` is null if that is nothing.
   Array moments[kMaxMoments];
   Array metas[kMaxMoments];
-  uint32_t stride;   // Of the draws that round a 16-bit output without bias. 0 rounds to nearest.
+  uint32_t stride;   // Of the random bits that round a 16-bit output. 0 rounds to nearest.
   uint32_t seed;     // The leaf's own, for that rounding.
   Array correction;  // `in` is null unless the parameter is stepped as 24 bits.
   bool large;        // Its direction would not stay in a core's own cache.

@@ -79,14 +79,15 @@ QUANTOPT_INLINE void StepTile(const Job& job, const Tile& tile, Scratch* scratch
   if (job.output == Output::kNothing) return;
   if (job.output == Output::kUpdate)
     ToUpdates(shared, shared.shrink != 0 ? param : nullptr, out, count);
-  const uint32_t phase = job.count * job.stride;
+  const Key key = InPlace(job) ? Key{tile.start, Phase(job), grad, grad_scale, count}
+                               : Key{tile.start, Phase(job), out, 1, count};
   if (master) {
     const auto split = bfloat16 ? SplitWeights<Type::kBfloat16> : SplitWeights<Type::kFloat16>;
-    split(out, job.correction.out + tile.start, tile.start + job.seed, count, phase);
+    split(out, job.correction.out + tile.start, key);
   } else if (job.stride && bfloat16) {
-    RoundStochastically<Type::kBfloat16>(out, tile.start + job.seed, count, phase);
+    RoundStochastically<Type::kBfloat16>(out, key);
   } else if (job.stride && rounded == Type::kFloat16) {
-    RoundStochastically<Type::kFloat16>(out, tile.start + job.seed, count, phase);
+    RoundStochastically<Type::kFloat16>(out, key);
   }
   if (moves) ToMoves(job, tile, out, scratch[2].values);
   Commit(job.result, tile.start, count, out);

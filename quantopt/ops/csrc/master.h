@@ -25,11 +25,12 @@ void JoinWeights(float* values, const char* corrections, int count) {
 
 // Leaves in `values`, floats that the type holds exactly.
 template <Type kType>
-void SplitWeights(float* values, char* corrections, int64_t start, int count, uint32_t phase) {
+void SplitWeights(float* values, char* corrections, const Key key) {
+  const int count = key.count;
   constexpr int kBits = kDropped<kType>;
   auto split = [&](int i) QUANTOPT_INLINE_LAMBDA {
     F32 x = Load<F32>(values + i), size = F32(MagnitudeBits(x)), lift = Lift<kType>(size);
-    U32 bits = U32(size + lift) + Noise(kBits - 8, start + i, phase);
+    U32 bits = U32(size + lift) + key.Bits(kBits - 8, i);
     U32 nearest = (bits + (1 << (kBits - 1))) >> kBits << kBits;
     Store(values + i, Resized(x, F32(nearest) - lift));
     return I32(bits - nearest) >> (kBits - 8) & (I32(size) < 0x7F800000);

@@ -98,8 +98,8 @@ struct Bfloat16Weights {
         out(static_cast<uint16_t*>(s.out)),
         grad_scale(Splat(s.grad_scale)),
         descend(job),
-        start(s.start + job.seed),
-        phase(job.count * job.stride) {}
+        start(s.start),
+        phase(Phase(job)) {}
 
   static bool Takes(const Job& job) {
     return job.output == Output::kParameter && job.param.type == Type::kBfloat16 &&
@@ -112,7 +112,8 @@ struct Bfloat16Weights {
   // The new weight is the result's high half.
   QUANTOPT_INLINE F32 Result(int64_t i, int vector, F32 direction) const {
     const F32 x = descend(LoadBf16(param + i + vector * kLanes), direction);
-    return F32(WithNoise(x, Noise(16, start + i, phase, vector)));
+    const F32 salt = Gradient(i + vector * kLanes);
+    return F32(WithNoise(x, RandomBits(16, start + i, phase, salt, vector)));
   }
 
   template <int kCount>
