@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
 from quantopt._engine import casts
 from quantopt._engine.moments import StoredMoments, our_states, shapes_by_path
@@ -50,9 +51,17 @@ def _problem(
         return f"{lost} (if it is meant to be, map_moments can write its zeros)" if count else None
     if not all((grids.Grid.unpack(meta).step > 0).all() for meta in metas):
         return "has blocks without a grid, as when it is padded or cast"
-    if kind.signed and _stray_share(values[0], metas[0], layout, kind) > _STRAY_SHARE:
+    # A little padding moves only a few codes of each block into the next one.
+    most = 0 if all(_ends_in_zeros(codes, layout.axis) for codes in values) else _STRAY_SHARE
+    if kind.signed and _stray_share(values[0], metas[0], layout, kind) > most:
         return "has codes that do not belong to their blocks, as when it is resized or edited"
     return None
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _ends_in_zeros(codes: jax.Array, axis: int) -> jax.Array:
+    is_last = lax.broadcasted_iota(jnp.int32, codes.shape, axis) == codes.shape[axis] - 1
+    return ~(is_last & (codes != 0)).any()
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -236,3 +236,19 @@ def test_state_shardings_knows_paging_and_needs_shardings():
     assert found.count.memory_kind == "device"
     with pytest.raises(TypeError, match="NamedSharding"):
         quantopt.state_shardings(tx, normal((4,)))
+
+
+@pytest.mark.parametrize("steps", [2, 30])
+def test_check_state_tells_padded_codes_from_tokens_that_were_never_seen(steps):
+    tx, used, whole = quantopt.adamw8bit(1e-3), jnp.zeros((16, 32000)), jnp.zeros((16, 32008))
+
+    def widened(x):
+        return jnp.pad(x, [(0, 0), (0, 8)]) if x.shape == used.shape else x
+
+    saved, unseen, update = tx.init(used), tx.init(whole), jax.jit(tx.update)
+    for i in range(steps):
+        saved = update(normal(used.shape, i), saved, used)[1]
+        unseen = update(widened(normal(used.shape, i)), unseen, whole)[1]
+    quantopt.check_state(unseen, tx, whole)
+    with pytest.raises(ValueError, match="resized"):
+        quantopt.check_state(jax.tree.map(widened, saved), tx, whole)
