@@ -12,7 +12,6 @@ import optax
 from jax.tree_util import KeyPath
 
 from quantopt._engine import casts
-from quantopt._engine.optimizer import FusedOptimizer, owner_of
 from quantopt._trees import Flat, leaf_name
 from quantopt.ops import rules
 from quantopt.ops.codec.layout import Layout, Shape
@@ -49,20 +48,6 @@ def widened(tree: Any, dtypes: Sequence[Any]) -> Any:
         return node.astype(jnp.float32) if is_narrow else node
 
     return jax.tree.map(widen, tree, is_leaf=is_ours)
-
-
-def abstract_init(
-    tx: optax.GradientTransformation, params: optax.Params
-) -> tuple[optax.OptState, list[FusedOptimizer]]:
-    """Returns the shapes of a new state, and the optimizer behind each of :func:`our_states`."""
-    owners: list[Any] = []
-
-    def init(params: optax.Params) -> optax.OptState:
-        state = tx.init(params)
-        owners.extend(map(owner_of, our_states(state)))
-        return state
-
-    return jax.eval_shape(init, params), owners
 
 
 def shapes_by_path(params: optax.Params) -> dict[KeyPath, Shape]:

@@ -13,10 +13,9 @@ import optax
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
-from quantopt._engine import boxes, casts, inputs, links, placement
+from quantopt._engine import boxes, casts, inputs, links, owners, placement
 from quantopt._engine.scalars import RateAndDecay
 from quantopt._engine.storage import LeafStorage, Storage, encode_moments
-from quantopt._fusion import facts
 from quantopt._fusion.rounding import TOTALS, Rounding, Stepped, usual_results
 from quantopt._fusion.step import Step, Stepper, update_dtype
 from quantopt._trees import Flat, as_float_array, leaf_name, mask_leaves
@@ -99,8 +98,7 @@ class FusedOptimizer:
             for field, column in columns.items()
         }
         version = jnp.full(FORMAT_VERSION, int(self.variant), jnp.uint8)
-        facts.add(version, self)
-        return self.rule.state_class(count=count, format=version, **fields)
+        return self.rule.state_class(count=count, format=owners.signed(version, self), **fields)
 
     def _init_leaf(
         self, param: jax.Array, storage: LeafStorage, initial: tuple[ArrayLike, ...] | None
@@ -233,11 +231,6 @@ class FusedOptimizer:
             paging.warn_if_left_on_device(x)
         new = stepper(path, step, x, self.scaling.clipping(x.grad))
         return new._replace(metas=casts.after_step(metas, new.metas)) if doubtful else new
-
-
-def owner_of(state: Any) -> FusedOptimizer | None:
-    """Returns the optimizer whose ``init`` has just made ``state``."""
-    return facts.get(state.format, FusedOptimizer)
 
 
 def _mark_as_stepped(meta: Any) -> Any:

@@ -10,10 +10,8 @@ import optax
 from jax.tree_util import keystr
 
 from quantopt._engine import checks
-from quantopt._engine.moments import (
-    abstract_init,
-    our_states,
-)
+from quantopt._engine.moments import our_states
+from quantopt._engine.owners import abstract_init
 from quantopt._engine.storage import CONVERT, ArraySpec
 from quantopt._inspect import validity
 from quantopt._trees import Flat

@@ -14,7 +14,6 @@ from jax.tree_util import KeyPath, keystr
 from quantopt._engine import casts, checks, placement
 from quantopt._engine.moments import (
     StoredMoments,
-    abstract_init,
     decoded,
     is_field,
     is_ours,
@@ -23,6 +22,7 @@ from quantopt._engine.moments import (
     shapes_by_path,
 )
 from quantopt._engine.optimizer import FusedOptimizer
+from quantopt._engine.owners import abstract_init
 from quantopt._engine.storage import CONVERT, encode_moments
 from quantopt._trees import Flat, leaf_name
 from quantopt.ops import paging

@@ -9,7 +9,9 @@ import jax
 import numpy as np
 import optax
 
-from quantopt._engine.moments import decode_fields, is_field, is_ours, shapes_by_path
+from quantopt._engine.moments import decode_fields, is_field, is_ours, our_states, shapes_by_path
+from quantopt._engine.optimizer import FusedOptimizer
+from quantopt._engine.owners import init_with_owners
 from quantopt._inspect import validity
 from quantopt._trees import Flat
 from quantopt.clipping import HISTORY, PercentileState
@@ -61,8 +63,10 @@ def convert_state(
         raise TypeError(f"tx must be the optimizer to continue with, got a {type(tx).__name__}.")
     if count is not None and (not isinstance(count, int | np.integer | jax.Array) or count < 0):
         raise ValueError(f"count must be a whole number, 0 or more, got {count!r}.")
+    owners = init_with_owners(tx.init, params)[1]  # Its state ignores any out_shardings.
     fresh, shapes = tx.init(params), shapes_by_path(params)
-    converter = _Converter(shapes, count)
+    pairs = zip(our_states(fresh), owners, strict=True)
+    converter = _Converter(shapes, count, {id(new.format): owner for new, owner in pairs})
     if isinstance(state, Mapping) and isinstance(state.get("state"), Mapping):
         return converter.from_bitsandbytes(SavedState(state, params, indices, rearrange), fresh)
     if indices is not None or rearrange is not None:
@@ -80,8 +84,15 @@ def _is_link(node: Any) -> bool:
 
 
 class _Converter:
-    def __init__(self, shapes: Shapes, count: Any) -> None:
-        self._shapes, self._count = shapes, count
+    def __init__(self, shapes: Shapes, count: Any, owners: dict[int, FusedOptimizer]) -> None:
+        """``owners`` has the optimizer of each new state, by the identity of its ``format``."""
+        self._shapes, self._count, self._owners = shapes, count, owners
+
+    def _owner(self, new: Any) -> FusedOptimizer | None:
+        return self._owners[id(new.format)] if is_ours(new) else None
+
+    def _written(self, new: Any, read: links.Moments) -> Any:
+        return links.written(new, read, self._shapes, self._owner(new))
 
     def from_chain(self, old: Any, fresh: Any) -> Any:
         """Pairs the links of two chains, however each is nested."""
@@ -137,8 +148,8 @@ class _Converter:
     def _from_moments(self, old: Any, new: Any, old_ends: bool, new_ends: bool) -> Any:
         if type(old) is type(new) and not is_ours(new):
             return links.refilled(old, new)
-        same_moments.check(old, new, old_ends, new_ends)
-        return links.written(new, links.reader(old, new, self._shapes), self._shapes)
+        same_moments.check(old, new, self._owner(new), old_ends, new_ends)
+        return self._written(new, links.reader(old, new, self._shapes))
 
     def _from_wrapper(self, old: Any, new: Any) -> Any:
         """Copies a state that has no moments of its own, and converts the optimizers inside it."""
@@ -182,7 +193,7 @@ class _Converter:
             if names := MOMENTS.get(type(new)):
                 filled.append(new)
                 same_moments.check_bitsandbytes(new)
-                new = links.written(new, lambda path: saved.moments(path, names), self._shapes)
+                new = self._written(new, lambda path: saved.moments(path, names))
             return with_count(new, count) if is_optimizer(new) else new
 
         state = jax.tree.map(fill, fresh, is_leaf=is_filled)
@@ -195,7 +206,7 @@ class _Converter:
         if not is_field(new):
             return values
         by_path = Flat.of(values).by_path()
-        return links.written(new, lambda path: [by_path[path]], self._shapes)
+        return self._written(new, lambda path: [by_path[path]])
 
 
 def _ends(chain: list[Any], link: Any) -> bool:

@@ -13,7 +13,7 @@ from jax.tree_util import KeyPath
 
 from quantopt._engine.moments import StoredMoments
 from quantopt._engine.optax_states import OPTAX_STATES
-from quantopt._engine.optimizer import owner_of
+from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.storage import encode_moments
 from quantopt._trees import Flat
 from quantopt.ops import paging, rules
@@ -69,9 +69,8 @@ def reader(old: Any, new: Any, shapes: Shapes) -> Moments:
     return lambda path: stored.read(place[path], path)
 
 
-def written(new: Any, read: Moments, shapes: Shapes) -> Any:
+def written(new: Any, read: Moments, shapes: Shapes, owner: FusedOptimizer | None = None) -> Any:
     """Returns a new state, with the moments that ``read`` gives in place of its zeros."""
-    owner = owner_of(new) if hasattr(new, "format") else None
     stored = StoredMoments(new, shapes, owner.rule if owner else RULES[type(new)])
     for i, path in stored.leaves():
         layout, moments = stored.layout(i, path), read(path)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from quantopt._engine.moments import is_ours
-from quantopt._engine.optimizer import owner_of
+from quantopt._engine.optimizer import FusedOptimizer
 from quantopt.migrate.links import RULES
 from quantopt.ops import rules
 from quantopt.state import UpdateTraceState, Variant, variant_of
@@ -24,16 +24,16 @@ _SAME_NAME = "Continue with the optimizer of the same name."
 _MOST_RATIO = 1e4
 
 
-def check(old: Any, new: Any, old_ends: bool, new_ends: bool) -> None:
+def check(old: Any, new: Any, owner: FusedOptimizer | None, old_ends: bool, new_ends: bool) -> None:
     """Raises if ``new`` would misread the moments of ``old``.
 
     Args:
         old: One link of the state that is being converted.
         new: The link of a fresh state that has the same fields.
+        owner: The optimizer that made ``new``, if it is one of ours.
         old_ends: ``old`` comes last in its chain, after other links.
         new_ends: So does ``new``.
     """
-    owner = owner_of(new) if is_ours(new) else None
     if not is_ours(old):
         same = type(old) is (owner.optax_state if owner else type(new))
     elif isinstance(old, UpdateTraceState) and isinstance(new, optax.TraceState):

@@ -252,3 +252,20 @@ def test_check_state_tells_padded_codes_from_tokens_that_were_never_seen(steps):
     quantopt.check_state(unseen, tx, whole)
     with pytest.raises(ValueError, match="resized"):
         quantopt.check_state(jax.tree.map(widened, saved), tx, whole)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [jax.jit, lambda init: lambda params: jax.device_put(init(params), jax.devices()[1])],
+    ids=["jit", "device_put"],
+)
+def test_the_tools_take_an_optimizer_whose_init_is_wrapped(wrap):
+    params, plain = normal((64, 64)), quantopt.adam8bit(1e-3)
+    tx, belief = (t._replace(init=wrap(t.init)) for t in (plain, quantopt.adabelief8bit(1e-3)))
+    theirs = optax.adam(1e-3).update(params, optax.adam(1e-3).init(params))[1]
+    state = quantopt.convert_state(theirs, tx, params)
+    assert_identical(state, quantopt.convert_state(theirs, plain, params))
+    quantopt.check_state(state, tx, params)
+    assert not quantopt.map_moments(lambda *x: 0 * x[2], state, tx, params)[0].mu.any()
+    with pytest.raises(ValueError, match="AdaBelief"):
+        quantopt.check_state(state, belief, params)

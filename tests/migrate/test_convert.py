@@ -243,3 +243,18 @@ def test_every_optax_state_continues_with_the_same_step_or_is_refused(name):
         assert alike or name in SAME_MOMENTS.get(family, ()), family
         if name == family:
             assert_close(update(tx, grads[3], converted)[0], expected)
+
+
+def test_injected_betas_still_tell_adopt_from_adam():
+    def converted(theirs):
+        tx, params = optax.inject_hyperparams(lambda b1: theirs(1e-3, b1))(0.9), jnp.ones(8192)
+        state = tx.init(params)
+        for _ in range(3):
+            state = tx.update(1e-4 * params, state, params)[1]
+        state = state._replace(inner_state=state.inner_state[:1])
+        ours = optax.inject_hyperparams(quantopt.adam8bit)(1e-3)
+        return quantopt.convert_state(state, ours, params)
+
+    assert converted(optax.adam).inner_state[0].count == 3
+    with pytest.raises(ValueError, match="adopt"):
+        converted(optax.contrib.adopt)
