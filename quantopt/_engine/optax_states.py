@@ -6,19 +6,28 @@ added or dropped: saved states would no longer fit. Anything else is named throu
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import Literal, NamedTuple
 
-import jax
 import optax
-from optax import contrib
 
 from quantopt.ops import rules
 
 FieldKind = Literal["signed", "positive", "float"]
 
-# Optax does not export the state class of RMSprop with bias correction. Making a real one here
-# would start JAX's back end on import, before the user has configured it.
-CORRECTED_RMS_STATE = type(jax.eval_shape(optax.scale_by_rms(bias_correction=True).init, ()))
+
+@functools.cache
+def optax_class(name: str) -> type:
+    """Returns a class such as ``"contrib.MuonState"``, or an unused one if Optax has dropped it."""
+    try:
+        return operator.attrgetter(name)(optax)
+    except AttributeError:
+        return type(name, (), {})
+
+
+# Optax does not export the state class of RMSprop with bias correction.
+CORRECTED_RMS_STATE = "_src.transform.ScaleByRmsWithCountState"
 
 
 class OptaxState(NamedTuple):
@@ -44,26 +53,27 @@ class OptaxState(NamedTuple):
 
 
 _PRODIGY = OptaxState("exp_avg grad_sum", "exp_avg_sq")
-OPTAX_STATES: dict[type, OptaxState] = {
-    optax.TraceState: OptaxState("trace", "", rules.Momentum(), "sgd or lars"),
-    optax.ScaleByLionState: OptaxState("mu", "", rules.Lion(), "lion"),
-    optax.ScaleByAdamState: OptaxState("mu", "nu", rules.Adam(), "adam, adamw, radam or lamb"),
-    optax.ScaleByBeliefState: OptaxState("mu", "nu", rules.Adam(belief=True), "adabelief"),
-    optax.ScaleByAmsgradState: OptaxState("mu", "nu nu_max", rules.Adam(amsgrad=True), "amsgrad"),
-    optax.ScaleByAdanState: OptaxState("m v g", "n"),
-    optax.ScaleByAdaDeltaState: OptaxState("", "e_g e_x"),
-    optax.ScaleByNovogradState: OptaxState("mu"),
-    optax.ScaleBySM3State: OptaxState("nu"),
-    optax.ScaleByRmsState: OptaxState("", "nu", rules.Rms(), "rmsprop"),
+_BY_NAME = {
+    "TraceState": OptaxState("trace", "", rules.Momentum(), "sgd or lars"),
+    "ScaleByLionState": OptaxState("mu", "", rules.Lion(), "lion"),
+    "ScaleByAdamState": OptaxState("mu", "nu", rules.Adam(), "adam, adamw, radam or lamb"),
+    "ScaleByBeliefState": OptaxState("mu", "nu", rules.Adam(belief=True), "adabelief"),
+    "ScaleByAmsgradState": OptaxState("mu", "nu nu_max", rules.Adam(amsgrad=True), "amsgrad"),
+    "ScaleByAdanState": OptaxState("m v g", "n"),
+    "ScaleByAdaDeltaState": OptaxState("", "e_g e_x"),
+    "ScaleByNovogradState": OptaxState("mu"),
+    "ScaleBySM3State": OptaxState("nu"),
+    "ScaleByRmsState": OptaxState("", "nu", rules.Rms(), "rmsprop"),
     CORRECTED_RMS_STATE: OptaxState("", "nu", rules.Rms(), "rmsprop"),
-    optax.ScaleByRssState: OptaxState("", "sum_of_squares", rules.Rms(adagrad=True), "adagrad"),
-    optax.FactoredState: OptaxState("", "v"),
-    contrib.MuonState: OptaxState("mu", "", rules.Average(), "muon"),
-    contrib.SophiaState: OptaxState("mu nu"),
-    contrib.ScaleByAdemamixState: OptaxState("m1 m2", "nu", rules.Ademamix(), "ademamix"),
-    contrib.ScaleBySimplifiedAdEMAMixState: OptaxState("m", "n"),
-    contrib.MomoState: OptaxState("exp_avg"),
-    contrib.MomoAdamState: OptaxState("exp_avg", "exp_avg_sq"),
-    contrib.DAdaptAdamWState: _PRODIGY,
-    contrib.ProdigyState: _PRODIGY,
+    "ScaleByRssState": OptaxState("", "sum_of_squares", rules.Rms(adagrad=True), "adagrad"),
+    "FactoredState": OptaxState("", "v"),
+    "contrib.MuonState": OptaxState("mu", "", rules.Average(), "muon"),
+    "contrib.SophiaState": OptaxState("mu nu"),
+    "contrib.ScaleByAdemamixState": OptaxState("m1 m2", "nu", rules.Ademamix(), "ademamix"),
+    "contrib.ScaleBySimplifiedAdEMAMixState": OptaxState("m", "n"),
+    "contrib.MomoState": OptaxState("exp_avg"),
+    "contrib.MomoAdamState": OptaxState("exp_avg", "exp_avg_sq"),
+    "contrib.DAdaptAdamWState": _PRODIGY,
+    "contrib.ProdigyState": _PRODIGY,
 }
+OPTAX_STATES = {optax_class(name): state for name, state in _BY_NAME.items()}

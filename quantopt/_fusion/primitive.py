@@ -13,10 +13,11 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 from jax.tree_util import KeyPath, PyTreeDef
 
 from quantopt._fusion import donation
+from quantopt.ops import vmap
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,10 +148,9 @@ class _Mapped(Operation):
 
 def _batch(
     arrays: Sequence[jax.Array], axes: Sequence[int | None], **params: Any
-) -> tuple[list[jax.Array], list[int]]:
+) -> list[jax.Array]:
     mapped = _Mapped(params["op"], params["in_tree"], tuple(axes))
-    results = jax.tree.leaves(bind(mapped, *arrays, path=params["path"]))
-    return results, [0] * len(results)
+    return jax.tree.leaves(bind(mapped, *arrays, path=params["path"]))
 
 
 quantopt_p = core.Primitive("quantopt")
@@ -158,5 +158,5 @@ quantopt_p.multiple_results = True
 quantopt_p.def_impl(_run)
 quantopt_p.def_abstract_eval(lambda *avals, jaxpr, **_: jaxpr.out_avals)
 mlir.register_lowering(quantopt_p, _lower)
-ad.primitive_jvps[quantopt_p] = _jvp
-batching.primitive_batchers[quantopt_p] = _batch
+getattr(ad, "primitive_jvps", {})[quantopt_p] = _jvp
+vmap.register(quantopt_p, _batch)

@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import topologies
 from jax.sharding import (
     AbstractDevice,
     AbstractMesh,
@@ -134,6 +133,8 @@ def counting_for(card: Card) -> Iterator[bool]:
 @functools.cache
 def mesh_of(card: Card, count: int = 1) -> Mesh:
     """Returns a mesh of cards that are only described."""
+    from jax.experimental import topologies
+
     shape = f"1x1x{count}"
     found = topologies.get_topology_desc("t", "cuda", target_config=card.config, topology=shape)
     return Mesh(np.array(found.devices), ("x",), axis_types=(AxisType.Auto,))

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import optax
 
 from quantopt._engine.moments import is_ours
+from quantopt._engine.optax_states import optax_class
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt.migrate.links import RULES
 from quantopt.ops import rules
 from quantopt.state import UpdateTraceState, Variant, variant_of
 
 _OPTAX_VARIANTS = {
-    optax.ScaleByAdamState: Variant.ADAM,
-    optax.ScaleByBeliefState: Variant.ADABELIEF,
-    optax.ScaleByAmsgradState: Variant.CORRECTED_MAXIMUM,
+    optax_class("ScaleByAdamState"): Variant.ADAM,
+    optax_class("ScaleByBeliefState"): Variant.ADABELIEF,
+    optax_class("ScaleByAmsgradState"): Variant.CORRECTED_MAXIMUM,
 }
 _SAME_NAME = "Continue with the optimizer of the same name."
 # Adam's mu**2 cannot pass this many times its nu, for any b1 up to 0.9 and b2 from 0.82 to 0.99999.

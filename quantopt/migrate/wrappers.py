@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from quantopt._engine.moments import decoded, is_ours
+from quantopt._engine.optax_states import optax_class
 from quantopt._trees import Flat
 from quantopt.migrate import links
 from quantopt.migrate.links import Shapes
@@ -19,13 +20,13 @@ from quantopt.training.ema import EmaWeightsState, WeightAverageState
 
 INNER_FIELDS = {
     WeightAverageState: "inner_state",
-    optax.ApplyIfFiniteState: "inner_state",
+    optax_class("ApplyIfFiniteState"): "inner_state",
     AccumulateState: "inner_opt_state",
-    optax.MultiStepsState: "inner_opt_state",
+    optax_class("MultiStepsState"): "inner_opt_state",
 }
 """Where each keeps the state that it wraps. These can be added to a running job."""
 
-_ACCUMULATORS = AccumulateState, optax.MultiStepsState
+_ACCUMULATORS = AccumulateState, optax_class("MultiStepsState")
 
 
 def are_alike(old: Any, new: Any) -> bool:

@@ -16,12 +16,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.tree_util import PyTreeDef
 
 from quantopt._version import __version__
-from quantopt.ops import backends, sharding
+from quantopt.ops import backends, sharding, vmap
 from quantopt.ops.backends import xla
 from quantopt.ops.backends.base import BackendName, Target
 from quantopt.ops.operands import Operands, Results
@@ -142,15 +142,14 @@ def _result_avals(*avals: Any, call: _KernelCall) -> list[Any]:
 
 def _batch(
     arrays: Sequence[jax.Array], axes: Sequence[int | None], *, call: _KernelCall
-) -> tuple[list[jax.Array], list[int]]:
+) -> list[jax.Array]:
     pairs = list(zip(arrays, axes, strict=True))
     size = next(array.shape[axis] for array, axis in pairs if axis is not None)
     leading = [
         jax.lax.broadcast(array, (size,)) if axis is None else jnp.moveaxis(array, axis, 0)
         for array, axis in pairs
     ]
-    results = _kernel.bind(*leading, call=dataclasses.replace(call, batch=call.batch + 1))
-    return results, [0] * len(results)
+    return _kernel.bind(*leading, call=dataclasses.replace(call, batch=call.batch + 1))
 
 
 @functools.cache
@@ -226,6 +225,6 @@ _kernel = Primitive("quantopt_kernel")
 _kernel.multiple_results = True
 _kernel.def_impl(_run_eagerly)
 _kernel.def_abstract_eval(_result_avals)
-batching.primitive_batchers[_kernel] = _batch
+vmap.register(_kernel, _batch)
 for _platform in {None, *(kernel.platform for kernel in backends.KERNELS)}:
     mlir.register_lowering(_kernel, functools.partial(_lower, _platform), _platform)

@@ -18,7 +18,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from quantopt.ops.codec.layout import Layout, Shape
@@ -285,6 +284,8 @@ def as_compiled(label: str, step: Step, spec: StepSpec, x: Operands, batch: int)
             ins = jax.tree.map(functools.partial(NamedSharding, mesh), specs)
         outs = jax.tree.leaves(_of_results(spec, shapes, ins))
         return mesh, shard_step, outs, (*jax.tree.leaves(ins), *whole.values())
+
+    from jax.experimental.custom_partitioning import custom_partitioning
 
     call: Any = custom_partitioning(lambda *arrays: flat_step(*arrays))
     call.def_partition(partition=partition, sharding_rule=_rule(spec, x, spares))

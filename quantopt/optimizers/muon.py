@@ -22,18 +22,17 @@ from quantopt.optimizers.orthogonalize import Orthogonalizer
 from quantopt.optimizers.scaling import bias_correction, rate_and_decay, value_at
 from quantopt.optimizers.stages import RoundingName, in_stages, plain_step
 
-_Numbers = optax.contrib.MuonDimensionNumbers
-
 
 def _numbers_of(given: Any, params: optax.Params) -> Any:
     """Returns a tree like ``params`` with each leaf's dimension numbers, or "adam" for none."""
+    kind = optax.contrib.MuonDimensionNumbers
     if given is None:
-        return jax.tree.map(lambda param: _Numbers() if jnp.ndim(param) == 2 else "adam", params)
+        return jax.tree.map(lambda param: kind() if jnp.ndim(param) == 2 else "adam", params)
     return jax.tree.map(
         lambda numbers, part: jax.tree.map(lambda _: numbers or "adam", part),
         given(params) if callable(given) else given,
         params,
-        is_leaf=lambda node: node is None or isinstance(node, _Numbers),
+        is_leaf=lambda node: node is None or isinstance(node, kind),
     )
 
 
@@ -148,7 +147,8 @@ def muon(
 
     def for_tree(tree: optax.Params) -> optax.GradientTransformationExtraArgs:
         numbers = _numbers_of(muon_weight_dimension_numbers, tree)
-        listed = jax.tree.leaves(numbers, is_leaf=lambda node: isinstance(node, _Numbers))
+        kind = optax.contrib.MuonDimensionNumbers
+        listed = jax.tree.leaves(numbers, is_leaf=lambda node: isinstance(node, kind))
         labels = ["adam" if each == "adam" else "muon" for each in listed]
 
         def directions(updates: optax.Updates, params: Any) -> optax.Updates:

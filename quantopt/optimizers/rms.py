@@ -10,7 +10,7 @@ import optax
 from jax.typing import ArrayLike
 
 from quantopt._engine import checks
-from quantopt._engine.optax_states import CORRECTED_RMS_STATE
+from quantopt._engine.optax_states import CORRECTED_RMS_STATE, optax_class
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.placement import Shardings
 from quantopt._engine.scalars import RateAndDecay
@@ -69,7 +69,7 @@ class RmsOptions:
         if self.centered:
             stages = self._centered(scaling, storage, backend)
         else:
-            twin = CORRECTED_RMS_STATE if self.bias_correction else optax.ScaleByRmsState
+            twin = optax_class(CORRECTED_RMS_STATE if self.bias_correction else "ScaleByRmsState")
             fused = FusedOptimizer(rules.Rms(), self._scalars, storage, backend, scaling, twin)
             stages = [fused]
         if self.momentum is not None:
