@@ -117,8 +117,13 @@ def _lower(ctx: Any, *values: Any, **params: Any) -> Any:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    dense = tuple(map(ad.instantiate_zeros, tangents))
-    return jax.jvp(functools.partial(_evaluate, **params), tuple(primals), dense)
+    """Holds constant the operands that have no tangent, so that a step can tell which they are."""
+    moving = {i: each for i, each in enumerate(tangents) if not isinstance(each, ad.Zero)}
+
+    def of_moving(arrays: dict[int, jax.Array]) -> list[jax.Array]:
+        return _evaluate(*(arrays.get(i, x) for i, x in enumerate(primals)), **params)
+
+    return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
 
 
 @dataclasses.dataclass(frozen=True)

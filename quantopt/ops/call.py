@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
@@ -25,7 +26,7 @@ from quantopt.ops import backends, sharding, vmap
 from quantopt.ops.backends import xla
 from quantopt.ops.backends.base import BackendName, Target
 from quantopt.ops.operands import Operands, Results
-from quantopt.ops.step import StepSpec
+from quantopt.ops.step import StepSpec, write_output
 
 
 def step_leaf(
@@ -108,19 +109,36 @@ def _guess_sharding(mesh: AbstractMesh, x: Operands) -> NamedSharding:
 _differentiable_step = jax.custom_jvp(_sharded_step, nondiff_argnums=(0, 1))
 
 
-@_differentiable_step.defjvp
+@functools.partial(_differentiable_step.defjvp, symbolic_zeros=True)
 def _jvp(
     call: _KernelCall,
     placed: NamedSharding | None,
     primals: tuple[Operands],
     tangents: tuple[Operands],
 ) -> tuple[Results, Results]:
-    if primals[0].metas:
+    (x,), (dx,), spec = primals, tangents, call.spec
+
+    def is_zero(tangent: Any) -> bool:
+        return isinstance(tangent, SymbolicZero) or tangent.dtype == jax.dtypes.float0
+
+    dense = jax.tree.map(lambda a, da: zero_from_primal(a) if is_zero(da) else da, x, dx)
+    if not x.metas:
+        return jax.jvp(functools.partial(xla.step, spec), primals, (dense,))
+    read_by_rule = dx if spec.coupled_decay else dx._replace(param=None)
+    if not all(map(is_zero, jax.tree.leaves(read_by_rule))):
         raise TypeError(
             "Cannot differentiate through an update with quantized state: rounding to codes has no "
-            "useful derivative. Use codec='float32', or jax.lax.stop_gradient on its inputs."
+            "useful derivative. Use codec='float32', or jax.lax.stop_gradient on the gradients."
         )
-    return jax.jvp(functools.partial(xla.step, call.spec), primals, tangents)
+
+    def outputs(param: jax.Array | None) -> dict[str, jax.Array]:
+        """The direction is a constant, as in first-order MAML, so its value does not matter."""
+        zeros = jnp.zeros_like(x.grad, jnp.float32)
+        return write_output(spec, list(x.scalars), zeros, zeros, x._replace(param=param))
+
+    new = _differentiable_step(call, placed, x)
+    moved = jax.jvp(outputs, (x.param,), (dense.param,))[1]
+    return new, jax.tree.map(zero_from_primal, new)._replace(**moved)
 
 
 # Leaves of one shape share a trace and a lowering.

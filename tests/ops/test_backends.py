@@ -496,6 +496,19 @@ def test_grad_through_codes_says_why_not(backend, codec, path):
         meta_gradient(functools.partial(quantopt.adamw, codec=codec, backend=backend), path)
 
 
+@each_path
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("name", ["adamw", "lion"])
+def test_a_first_order_meta_gradient_passes_through_codes(name, dtype, path):
+    params, grads = normal((64, 128), 1, dtype), normal((3, 64, 128), 2, dtype)
+
+    def slope(tx):
+        return jax.jit(jax.grad(lambda p: scan(tx, p, grads, path).params.sum()))(params)
+
+    found = slope(getattr(quantopt, f"{name}8bit")(0.5, weight_decay=1.0))
+    assert_close(found, jnp.full_like(params, 0.5**3), 1e-2)
+
+
 @dataclasses.dataclass(frozen=True)
 class Halving(rules.Momentum):
     """A rule that the C++ kernel does not have, with a moment that does not start at zero."""
