@@ -44,37 +44,37 @@ def totals_of(grad: jax.Array) -> Totals:
 
 
 @dataclasses.dataclass(frozen=True)
-class Scale(Operation):
+class Scale(Operation[jax.Array, jax.Array, jax.Array]):
     """Multiplies in float32 or wider, and casts the product to ``dtype``."""
 
     dtype: np.dtype
 
-    def __call__(self, grad: jax.Array, factor: jax.Array) -> jax.Array:  # type: ignore[override]
+    def __call__(self, grad: jax.Array, factor: jax.Array) -> jax.Array:
         wide = jnp.float64 if grad.dtype == jnp.float64 else jnp.float32
         return (grad.astype(wide) * factor.astype(wide)).astype(self.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
-class SumOfSquares(Operation):
+class SumOfSquares(Operation[jax.Array, jax.Array]):
     """Sums in float32."""
 
-    def __call__(self, grad: jax.Array) -> jax.Array:  # type: ignore[override]
+    def __call__(self, grad: jax.Array) -> jax.Array:
         return reductions.sum_of_squares(grad)
 
 
 @dataclasses.dataclass(frozen=True)
-class AllFinite(Operation):
+class AllFinite(Operation[jax.Array, list[jax.Array]]):
     """Looks for NaN and infinities in a list of arrays."""
 
-    def __call__(self, grads: list[jax.Array]) -> jax.Array:  # type: ignore[override]
+    def __call__(self, grads: list[jax.Array]) -> jax.Array:
         return reductions.all_finite(grads)
 
 
 @dataclasses.dataclass(frozen=True)
-class OwnLossScale(Operation):
+class OwnLossScale(Operation[jax.Array, jax.Array]):
     """An optimizer's constant loss scale. A ``loss_scale`` given to the step replaces it."""
 
-    def __call__(self, scale: jax.Array) -> jax.Array:  # type: ignore[override]
+    def __call__(self, scale: jax.Array) -> jax.Array:
         return scale
 
 

@@ -88,12 +88,12 @@ def _with_handover(tracer: Any) -> type:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Trial(primitive.Operation):
+class _Trial(primitive.Operation[Any, jax.Array]):
     """Has the two results of a step."""
 
     writes_update: bool = True
 
-    def __call__(self, param: jax.Array) -> Any:  # type: ignore[override]
+    def __call__(self, param: jax.Array) -> Any:
         return -param if self.writes_update else None, 0 * param
 
     def narrowed(self, used: Any) -> primitive.Operation:

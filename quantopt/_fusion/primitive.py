@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
 import jax
 from jax.extend import core
@@ -19,12 +19,15 @@ from jax.tree_util import KeyPath, PyTreeDef
 from quantopt._fusion import donation
 from quantopt.ops import vmap
 
+Result = TypeVar("Result")
+Args = TypeVarTuple("Args")
+
 
 @dataclasses.dataclass(frozen=True)
-class Operation:
+class Operation(Generic[Result, *Args]):
     """A function of trees of arrays. Equal operations on equal shapes share one trace."""
 
-    def __call__(self, *operands: Any) -> Any:
+    def __call__(self, *operands: *Args) -> Result:
         """Computes the plain meaning."""
         raise NotImplementedError
 
@@ -45,7 +48,7 @@ class Operation:
         """Raises if this must not run as it stands, because only a pass could make it right."""
 
 
-def bind(op: Operation, *operands: Any, path: KeyPath = ()) -> Any:
+def bind(op: Operation[Result, *Args], *operands: *Args, path: KeyPath = ()) -> Result:
     """Returns ``op(*operands)``, as one equation. ``path`` is the leaf that it belongs to."""
     arrays, in_tree = jax.tree.flatten(operands)
     params = _params(op, in_tree, list(map(jax.typeof, arrays)))
@@ -127,7 +130,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Mapped(Operation):
+class _Mapped(Operation[Any, *tuple[jax.Array, ...]]):
     """An operation under ``vmap``, on its flattened operands."""
 
     op: Operation

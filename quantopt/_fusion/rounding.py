@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.tree_util import KeyPath
 
 from quantopt._fusion import facts, handover
-from quantopt._fusion.primitive import Operation, bind
+from quantopt._fusion.primitive import Args, Operation, bind
 from quantopt._trees import leaf_name, leaf_seed
 from quantopt.ops import master, outputs, reductions, stochastic
 from quantopt.ops.codec.dither import GOLDEN
@@ -61,7 +61,7 @@ TOTALS = frozenset({"squares", "finite"})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Moving(Operation):
+class Moving(Operation[Stepped, *Args]):
     """An operation that moves a weight, and returns a :class:`Stepped`.
 
     Attributes:
@@ -103,10 +103,10 @@ class RoundOperands(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Round(Moving):
+class Round(Moving[RoundOperands]):
     """Rounds a weight that any transformation has made an update for."""
 
-    def __call__(self, x: RoundOperands) -> Stepped:  # type: ignore[override]
+    def __call__(self, x: RoundOperands) -> Stepped:
         assert self.rounding is not None
         step, dtype = placed_like(x.update, x.param).astype(jnp.float32), x.param.dtype
         count = jnp.astype(x.step_count, jnp.uint32)
@@ -123,13 +123,13 @@ class Round(Moving):
 
 
 @dataclasses.dataclass(frozen=True)
-class AfterMaster(Operation):
+class AfterMaster(Operation[jax.Array, jax.Array, jax.Array]):
     """Stands before a transformation that changes what ``master_weights`` has already counted."""
 
     name: str
     path: KeyPath
 
-    def __call__(self, update: jax.Array, param: jax.Array) -> jax.Array:  # type: ignore[override]
+    def __call__(self, update: jax.Array, param: jax.Array) -> jax.Array:
         return update
 
     def check(self) -> None:
@@ -220,7 +220,7 @@ def round_update(
     op = Round(rounding=rounding, wanted=usual_results(update) if wanted is None else wanted)
     seed = leaf_seed(path) if shift is None else shift + leaf_seed(path)
     x = RoundOperands(update, param, step_count, seed, correction)
-    new: Stepped = bind(op, x, path=path)
+    new = bind(op, x, path=path)
     announce(new, update, rounding, x)
     return new
 

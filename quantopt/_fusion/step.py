@@ -34,7 +34,7 @@ _LARGE = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
-class Step(Moving):
+class Step(Moving[Operands, Any]):
     """What an optimizer has decided about one leaf. Leaves that are treated alike share it.
 
     Attributes:
@@ -71,7 +71,7 @@ class Step(Moving):
     over_gradient: bool = False
     gathers: bool = False
 
-    def __call__(self, x: Operands, earlier: Any = ()) -> Stepped:  # type: ignore[override]
+    def __call__(self, x: Operands, earlier: Any) -> Stepped:
         """Steps a leaf, or the part of one that ``x.seed`` says. See ``Pager`` for ``earlier``."""
         x = x._replace(step_count=jnp.astype(x.step_count, jnp.uint32))
         is_stored = paging.is_on_host(x) or isinstance(x.grad, streaming.Coded)
@@ -217,7 +217,7 @@ class Stepper:
             scalars = self._order.after_readers(path, x.param, scalars)
         x = x._replace(grad=source, scalars=scalars, seed=cast(jax.Array, leaf_seed(path)))
         waits = step.paged and paging.is_on_host(x)
-        new: Stepped = bind(step, x, self._pager.earlier if waits else (), path=path)
+        new = bind(step, x, self._pager.earlier if waits else (), path=path)
         if step.paged and new.moments and not isinstance(new.moments[0], jax.core.Tracer):
             # Outside jit, state that was restored to the device can go back to the host.
             moments, metas = paging.to_host((new.moments, new.metas))
