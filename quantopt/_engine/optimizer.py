@@ -16,8 +16,10 @@ from jax.typing import ArrayLike
 from quantopt._engine import boxes, casts, inputs, links, owners, placement
 from quantopt._engine.scalars import RateAndDecay
 from quantopt._engine.storage import LeafStorage, Storage, encode_moments
-from quantopt._fusion.rounding import TOTALS, Rounding, Stepped, usual_results
-from quantopt._fusion.step import Step, Stepper, update_dtype
+from quantopt._fusion.rounding import Rounding, usual_results
+from quantopt._fusion.step import Kernel, Step, update_dtype
+from quantopt._fusion.stepped import Stepped
+from quantopt._fusion.stepper import Stepper
 from quantopt._trees import Flat, as_float_array, leaf_name, mask_leaves
 from quantopt.ops import backends, call, paging
 from quantopt.ops.backends.base import BackendName
@@ -43,7 +45,6 @@ class FusedOptimizer:
         optax_state: The class of the Optax state whose moments mean the same, if there is one.
         variant: What it writes in its state's ``format``.
         only_moments: It only keeps its moments, and returns ``None`` for each update.
-        gathers: It is an accumulator, whose update is the sum that it keeps.
         rounds: Its updates land on a 16-bit parameter's neighbours, with the right mean.
     """
 
@@ -55,7 +56,6 @@ class FusedOptimizer:
     optax_state: type | None = None
     variant: Variant = Variant.UNSAID
     only_moments: bool = False
-    gathers: bool = False
     rounds: bool = False
 
     def __post_init__(self) -> None:
@@ -207,10 +207,8 @@ class FusedOptimizer:
             moments, guarded = casts.poisoned(x.moments, metas)
             x = x._replace(moments=moments, metas=guarded)
         x = x._replace(metas=x.metas if storage.codec else ())
-        rounds = self.rounds and x.param is not None and x.param.dtype in HALF_TYPES
-        wanted = frozenset({"update"}) if x.param is None else usual_results(x.grad, x.scalars)
-        wanted |= TOTALS if self.gathers else {"exact"} if rounds else set()
-        step = Step(
+        step = self._operation(
+            x,
             rule=self.rule,
             storage=storage.name,
             one_block=storage.codec is not None and storage.codec.block_size is None,
@@ -222,15 +220,19 @@ class FusedOptimizer:
             decay=self.scaling.decay if decays else None,
             has_rate=self.has_rate,
             update_dtype=update_dtype(x.grad, x.param),
-            rounds=self.rounds,
-            rounding=Rounding.OPTIMIZER if rounds else None,
-            wanted=frozenset() if self.only_moments else wanted,
-            gathers=self.gathers,
         )
         if self.storage.paged:
             paging.warn_if_left_on_device(x)
         new = stepper(path, step, x, self.scaling.clipping(x.grad))
         return new._replace(metas=casts.after_step(metas, new.metas)) if doubtful else new
+
+    def _operation(self, x: Operands, **kernel: Any) -> Kernel:
+        """Returns what is done to a leaf, given the fields that every ``Kernel`` has."""
+        is_half = x.param is not None and x.param.dtype in HALF_TYPES
+        rounding = Rounding.OPTIMIZER if self.rounds and is_half else None
+        wanted = frozenset({"update"}) if x.param is None else usual_results(x.grad, x.scalars)
+        wanted = frozenset() if self.only_moments else wanted | {"exact"} if rounding else wanted
+        return Step(**kernel, rounds=self.rounds, rounding=rounding, wanted=wanted)
 
 
 def _mark_as_stepped(meta: Any) -> Any:

@@ -279,7 +279,7 @@ def steps_by_leaf(traced: TracedUpdate) -> dict[KeyPath, list[Equation]]:
     steps = collections.defaultdict(list)
     for top in traced.graph.jaxpr.eqns:
         for eqn in top, *jaxprs.nested_equations(top):
-            if isinstance(step := operation_of(eqn), Step) and not step.gathers:
+            if isinstance(operation_of(eqn), Step):
                 steps[path_of(eqn)].append(eqn)
     return steps
 

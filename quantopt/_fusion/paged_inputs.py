@@ -10,7 +10,7 @@ from jax.extend import core
 
 from quantopt._fusion import jaxprs
 from quantopt._fusion.primitive import as_operands, operation_of
-from quantopt._fusion.step import Step
+from quantopt._fusion.step import Kernel
 
 
 def paged_inputs(jaxpr: Any, outputs: Iterable[int] = ()) -> set[int]:
@@ -23,7 +23,7 @@ def paged_inputs(jaxpr: Any, outputs: Iterable[int] = ()) -> set[int]:
     found = jaxprs.variables(jaxpr.outvars[i] for i in outputs)
     for eqn in reversed(jaxpr.eqns):
         results = [i for i, var in enumerate(eqn.outvars) if var in found]
-        if isinstance(step := operation_of(eqn), Step):
+        if isinstance(step := operation_of(eqn), Kernel):
             x, _ = as_operands(eqn, eqn.invars)
             found |= jaxprs.variables(jax.tree.leaves((x.moments, x.metas)) if step.paged else ())
         elif bodies := list(core.jaxprs_in_params(eqn.params)):

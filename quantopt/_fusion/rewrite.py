@@ -27,12 +27,13 @@ from quantopt._fusion.rounding import (
     AfterMaster,
     Round,
     Shifts,
-    Stepped,
     round_update,
     usual_results,
     with_update_dtype,
 )
-from quantopt._fusion.step import Step, Stepper, update_dtype
+from quantopt._fusion.step import Accumulate, Kernel, Step, update_dtype
+from quantopt._fusion.stepped import Stepped
+from quantopt._fusion.stepper import Stepper
 from quantopt._trees import Flat
 from quantopt.ops import paging
 
@@ -195,7 +196,7 @@ def _like(atom: Any, value: Any) -> Any:
 def _is_kept(graph: Graph, old: core.Var | None, new: Any) -> bool:
     """Whether an array of the new state is the old one, or what a kernel wrote over that."""
     eqn = graph.source(new)
-    if eqn is None or not isinstance(operation_of(eqn), Step):
+    if eqn is None or not isinstance(operation_of(eqn), Kernel):
         return new is old
     (x, _), results = as_operands(eqn, eqn.invars), results_of(eqn)
     pairs = zip(x.moments + x.metas, results.moments + results.metas, strict=True)
@@ -249,6 +250,9 @@ class _Chain:
                 return values[:1]
             case Round() if postponed:
                 return self._without_rounding(eqn, op, *operands)
+            case Accumulate():
+                op = dataclasses.replace(op, wanted=frozenset(self._read(eqn)))
+                return _in_order(eqn, self.stepper(path_of(eqn), op, operands[0]))
             case Step():
                 return self._step(eqn, op, operands[0])
         return jaxprs.rebind(eqn, values)

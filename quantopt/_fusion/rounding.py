@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,10 @@ from jax.tree_util import KeyPath
 
 from quantopt._fusion import facts, handover
 from quantopt._fusion.primitive import Args, Operation, bind
+from quantopt._fusion.stepped import Selective, Stepped
 from quantopt._trees import leaf_name, leaf_seed
 from quantopt.ops import master, outputs, reductions, stochastic
 from quantopt.ops.codec.dither import GOLDEN
-from quantopt.ops.operands import Arrays
 from quantopt.ops.sharding import placed_like
 
 
@@ -33,63 +33,11 @@ class Rounding(enum.IntEnum):
         return stochastic.OPTIMIZER_STRIDE if own else stochastic.LATER_STRIDE
 
 
-class Stepped(NamedTuple):
-    """A leaf after its step. Whatever was not asked for is ``None``.
-
-    Attributes:
-        moments: The new moments' float values or codes.
-        metas: Their metadata.
-        update: What to add to the parameter.
-        param: The new parameter.
-        exact: The update before it was rounded to land on a 16-bit value, if it was.
-        correction: The new parameter's next 8 bits, for ``master_weights``.
-        squares: The sum of the squares of the update before any rounding.
-        finite: Whether that update holds neither NaN nor an infinity.
-    """
-
-    moments: Arrays = ()
-    metas: Arrays = ()
-    update: Any = None
-    param: Any = None
-    exact: Any = None
-    correction: Any = None
-    squares: Any = None
-    finite: Any = None
-
-
-TOTALS = frozenset({"squares", "finite"})
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Moving(Operation[Stepped, *Args]):
-    """An operation that moves a weight, and returns a :class:`Stepped`.
-
-    Attributes:
-        rounding: ``None`` leaves that to ``optax.apply_updates``.
-        wanted: Which of ``"update"``, ``"param"``, ``"exact"`` and the ``TOTALS`` it returns.
-    """
+class Moving(Selective[*Args]):
+    """An operation that moves a weight. With no ``rounding``, ``optax.apply_updates`` rounds it."""
 
     rounding: Rounding | None
-    wanted: frozenset[str]
-
-    def narrowed(self, used: Stepped) -> Self:
-        return dataclasses.replace(
-            self, wanted=frozenset(n for n in self.wanted if getattr(used, n))
-        )
-
-    def finished(self, new: Stepped, x: Any) -> Stepped:
-        """Drops the results that are not wanted, and splits the others as ``x.param`` is."""
-        moves: dict[str, Any] = {
-            name: placed_like(getattr(new, name), x.param) if name in self.wanted else None
-            for name in ("update", "param", "exact")
-        }
-        if "squares" in self.wanted and new.squares is None:
-            moves["squares"] = reductions.sum_of_squares(new.update)
-        elif "squares" not in self.wanted:
-            moves["squares"] = None
-        if "finite" in self.wanted:
-            moves["finite"] = reductions.all_finite([new.update])
-        return new._replace(**moves, correction=placed_like(new.correction, x.correction))
 
 
 class RoundOperands(NamedTuple):

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from quantopt._fusion.rounding import Stepped
+from quantopt._fusion.stepped import Stepped
 from quantopt.ops import chunks, paging, sharding
 from quantopt.ops.codec.kinds import MomentKind
 from quantopt.ops.codec.layout import Layout, Shape

@@ -17,8 +17,11 @@ from quantopt._engine.storage import CONVERT, FLOAT, Codec, Storage
 from quantopt._fusion import gradients
 from quantopt._fusion.match import TracedUpdate
 from quantopt._fusion.rewrite import Rewrite, plan_with_skip
+from quantopt._fusion.step import Accumulate, Kernel
+from quantopt._fusion.stepped import TOTALS
 from quantopt.ops import rules
 from quantopt.ops.codec.dither import GOLDEN
+from quantopt.ops.operands import Operands
 from quantopt.state import AverageState, float_average
 from quantopt.training import loss_scale
 
@@ -42,6 +45,13 @@ class AccumulateState(NamedTuple):
     acc_grads: Any
     skip_state: Any
     all_finite: jax.Array
+
+
+class _Accumulator(FusedOptimizer):
+    """Its update is the sum that it keeps."""
+
+    def _operation(self, x: Operands, **kernel: Any) -> Kernel:
+        return Accumulate(**kernel, wanted=TOTALS | {"update"})
 
 
 def _like_gradient(total: jax.Array, grad: Any) -> jax.Array:
@@ -105,7 +115,7 @@ def accumulate(
     def kernel(keep: Any = 0.0, gain: Any = 1.0) -> FusedOptimizer:
         """Its update is ``keep * sum + gain * gradient``, before any rounding to codes."""
         scalars = rules.Average.Scalars(keep, gain, keep, gain)
-        return FusedOptimizer(rules.Average(), lambda _: scalars, storage, "auto", gathers=True)
+        return _Accumulator(rules.Average(), lambda _: scalars, storage, "auto")
 
     def empty_sums(params: optax.Params) -> Any:
         if codec != FLOAT:

@@ -50,7 +50,7 @@ def operations(jaxpr):
         ),
         (
             (quantopt.accumulate(SGD, 2), ROUND),
-            ["Step update skip", "Step param ROUND_STOCHASTICALLY skip"],
+            ["Accumulate update skip", "Step param ROUND_STOCHASTICALLY skip"],
         ),
     ],
     ids=["alone", "round", "master first", "scaled", "read", "dropped", "finite", "accumulate"],

@@ -18,8 +18,9 @@ from quantopt._fusion.gradients import Totals, totals_of
 from quantopt._fusion.history import WeightOrder
 from quantopt._fusion.jaxprs import Equation, Evaluation
 from quantopt._fusion.primitive import bind, path_of, results_of
-from quantopt._fusion.rounding import Stepped
-from quantopt._fusion.step import with_scalar
+from quantopt._fusion.step import Accumulate
+from quantopt._fusion.stepped import Stepped
+from quantopt._fusion.stepper import with_scalar
 from quantopt._fusion.streaming import Coded
 from quantopt.ops import paging
 from quantopt.ops.ordering import hold_back, is_for_cpu
@@ -36,7 +37,7 @@ class Update(Evaluation):
         """Returns a step with all of its operands but the gradient."""
         atoms, tree = jax.tree.flatten(operands_of(eqn).without_grad())
         step = eqn.params["op"]
-        if step.gathers:  # Its update would be the whole sum, a second time.
+        if isinstance(step, Accumulate):  # Its update would be the whole sum, a second time.
             step = dataclasses.replace(step, wanted=step.wanted - {"update"})
         return LeafStep(step, jax.tree.unflatten(tree, self.get(atoms)), path_of(eqn))
 
@@ -70,7 +71,9 @@ class Update(Evaluation):
 
     def record(self, eqn: Any, new: Stepped) -> None:
         """Takes the results of a step that has been made elsewhere."""
-        if eqn.params["op"].gathers:  # Only a sum of floats on the device has any readers left.
+        if isinstance(
+            eqn.params["op"], Accumulate
+        ):  # Only a sum of floats on the device has any readers left.
             new = new._replace(update=new.moments[0])
         for variables, values in zip(results_of(eqn), new, strict=True):
             pairs = zip(jax.tree.leaves(variables), jax.tree.leaves(values), strict=False)

@@ -17,7 +17,7 @@ from quantopt._fusion.gradients import Scale, Totals, totals_of
 from quantopt._fusion.jaxprs import Equation, Graph
 from quantopt._fusion.primitive import as_operands, operation_of, results_of
 from quantopt._fusion.rewrite import Rewrite
-from quantopt._fusion.step import Step
+from quantopt._fusion.step import Accumulate, Kernel
 from quantopt._trees import Flat, as_float_array
 from quantopt.ops import paging
 from quantopt.ops.operands import Operands
@@ -44,7 +44,7 @@ class Route(NamedTuple):
     @property
     def why(self) -> str:
         """The remark for a table."""
-        if self.first is not None and self.first.params["op"].gathers:
+        if isinstance(operation_of(self.first), Accumulate):
             return "its gradient is added to the accumulator"
         return "it is frozen" if self.when == NEVER else self.reason.why if self.reason else ""
 
@@ -184,11 +184,11 @@ def _true_inputs(eqn: Equation) -> list[Any]:
 
 
 def _is_step(eqn: Equation) -> bool:
-    return isinstance(operation_of(eqn), Step)
+    return isinstance(operation_of(eqn), Kernel)
 
 
 def _gathers(eqn: Equation) -> bool:
-    return _is_step(eqn) and eqn.params["op"].gathers
+    return isinstance(operation_of(eqn), Accumulate)
 
 
 def _types_of(step: Equation) -> Any:

@@ -15,8 +15,8 @@ from quantopt._fusion import streaming
 from quantopt._fusion.backward.trace import Stack, counts_of, order_of
 from quantopt._fusion.gradients import Totals, totals_of
 from quantopt._fusion.primitive import bind
-from quantopt._fusion.rounding import Stepped
-from quantopt._fusion.step import Step
+from quantopt._fusion.step import Kernel
+from quantopt._fusion.stepped import Stepped
 from quantopt.ops import paging
 from quantopt.ops.operands import Operands
 from quantopt.ops.ordering import barrier, hold_back
@@ -25,7 +25,7 @@ from quantopt.ops.ordering import barrier, hold_back
 class LeafStep(NamedTuple):
     """A leaf's step, the operands of the whole leaf but for its gradient, and its path."""
 
-    step: Step
+    step: Kernel
     x: Operands
     path: KeyPath
 
