@@ -19,6 +19,7 @@ from jax.tree_util import KeyPath, PyTreeDef
 from quantopt._fusion import jaxprs
 from quantopt._fusion.jaxprs import Atom, Equation, Graph
 from quantopt._fusion.primitive import as_operands, operation_of, path_of, quantopt_p, results_of
+from quantopt._fusion.reasons import Blocker, Reason
 from quantopt._fusion.rounding import AfterMaster, Moving, Round, Rounding, check_one_rounding
 from quantopt._fusion.step import KERNEL_DTYPES, Step
 from quantopt._trees import Flat
@@ -284,19 +285,19 @@ def steps_by_leaf(traced: TracedUpdate) -> dict[KeyPath, list[Equation]]:
     return steps
 
 
-def why_not_in_place(plan: Plan, path: KeyPath, steps: list[Equation]) -> str:
-    """Returns why the pass cannot step a leaf in place, or nothing if it can."""
+def blocker_of(plan: Plan, path: KeyPath, steps: list[Equation]) -> Blocker | None:
+    """Returns why the pass cannot step a leaf in place, if it cannot."""
     final = plan.leaves[path].step if path in plan.leaves else None
     if final is not None:
         dtype = plan.traced.params[path].aval.dtype  # type: ignore[attr-defined]
         if plan.is_read(final):
-            return "a later transformation reads its update"
-        return "" if dtype in KERNEL_DTYPES else f"the kernels do not write {dtype}"
+            return Blocker(Reason.UPDATE_READ)
+        return None if dtype in KERNEL_DTYPES else Blocker(Reason.DTYPE, str(dtype))
     steps = [eqn for eqn in steps if eqn.params["op"].wanted]
     if not steps:
-        return "no quantopt optimizer steps it directly"
+        return Blocker(Reason.NOT_OURS)
     if plan.traced.graph.source(steps[-1].outvars[0]) is None:
-        return "a wrapper, such as optax.apply_if_finite or MultiSteps, steps it in a branch"
+        return Blocker(Reason.IN_A_BRANCH)
     if plan.is_read(steps[-1]) or _variable(results_of(steps[-1]).param) in plan.needed:
-        return "a later transformation changes its update"
-    return "its update is dropped, so only its moments are stepped"
+        return Blocker(Reason.UPDATE_CHANGED)
+    return Blocker(Reason.UPDATE_DROPPED)

@@ -59,7 +59,8 @@ def explain(tx: optax.GradientTransformation, params: optax.Params, **extra: Any
         advice = _advice(tx, (grads, state, params), extra)
         for path, param in Flat.of(params).by_path().items():
             if hasattr(param, "dtype"):
-                why_not = match.why_not_in_place(plan, path, steps[path])
+                blocker = match.blocker_of(plan, path, steps[path])
+                why_not = blocker.why if blocker else ""
                 kept = [f"kept as floats: {', '.join(floats[path])}"] if path in floats else []
                 rows.append(_row(path, param, steps[path], why_not, [advice.get(path, ""), *kept]))
 

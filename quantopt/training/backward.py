@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,11 +15,14 @@ import optax
 
 from quantopt._engine import checks
 from quantopt._fusion.backward.plan import Schedule
-from quantopt._fusion.backward.reasons import warn_of_waiting
 from quantopt._fusion.backward.run import run
+from quantopt._fusion.reasons import Blocker, Reason
 from quantopt._trees import Flat, short_name
+from quantopt.report import unit_for
 from quantopt.training.explain import BackwardPlan, LeafTiming
 from quantopt.training.in_place import rewrite_of
+
+_TOLERATED_SHARE = 0.1
 
 
 class Metrics(NamedTuple):
@@ -55,6 +60,35 @@ def check_not_for_loss(loss_fn: Callable[..., Any], extra: Iterable[str]) -> Non
             )
 
 
+def _warn_of_lost_saving(grads: Sequence[Any], blockers: Sequence[Blocker | None]) -> None:
+    """Warns if so many gradients are kept to the end that the saving is in doubt.
+
+    Args:
+        grads: The shape and dtype of each gradient.
+        blockers: Why each is kept, or ``None``.
+    """
+    sizes, shared = [grad.size * grad.dtype.itemsize for grad in grads], Blocker(Reason.SHARED)
+    kept: collections.Counter[Blocker] = collections.Counter()
+    tied = 0
+    for grad, size, blocker in zip(grads, sizes, blockers, strict=True):
+        if blocker is not None:
+            kept[blocker] += size
+        if blocker == shared and grad.ndim == 2:
+            tied = max(tied, size)
+    # One shared matrix is a tied embedding, which nothing could step sooner.
+    if kept.total() - tied <= _TOLERATED_SHARE * sum(sizes):
+        return
+    main = (kept - collections.Counter({shared: tied})).most_common(1)[0][0]
+    unit, scale = unit_for(sum(sizes))
+    warnings.warn(
+        f"step_in_backward must hold {kept.total() / scale:.2f} {unit} of the gradients' "
+        f"{sum(sizes) / scale:.2f} {unit} until the backward pass ends. For most of that, "
+        f"a leaf waits because {main.why}. {main.fix} print(step.explain(...)) lists the leaves.",
+        RuntimeWarning,
+        stacklevel=4,
+    )
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class BackwardStep:
     """What :func:`~quantopt.step_in_backward` returns. Call it under ``jit``."""
@@ -84,7 +118,7 @@ class BackwardStep:
             )
         schedule = self._schedule(params, state, args, extra)
         grads = [grad.aval for grad in schedule.backward.grads]
-        warn_of_waiting(grads, [route.reason for route in schedule.routes])
+        _warn_of_lost_saving(grads, [route.reason for route in schedule.routes])
         new = run(schedule, params)
         norm = new.grad_norm / checks.loss_scale(extra.get("loss_scale"))
         return new.params, new.state, Metrics(*new.values, norm, new.update_norm)

@@ -10,12 +10,11 @@ import jax
 from jax.extend import core
 
 from quantopt._fusion import facts, jaxprs, match, origins
-from quantopt._fusion.backward import reasons
-from quantopt._fusion.backward.reasons import Reason
 from quantopt._fusion.backward.trace import BackwardPass, Loss
 from quantopt._fusion.gradients import Scale, Totals, totals_of
 from quantopt._fusion.jaxprs import Equation, Graph
 from quantopt._fusion.primitive import as_operands, operation_of, results_of
+from quantopt._fusion.reasons import Blocker, Reason
 from quantopt._fusion.rewrite import Rewrite
 from quantopt._fusion.step import Accumulate, Kernel
 from quantopt._trees import Flat, as_float_array
@@ -39,7 +38,7 @@ class Route(NamedTuple):
     when: str
     first: Equation | None = None
     second: Equation | None = None
-    reason: Reason | None = None
+    reason: Blocker | None = None
 
     @property
     def why(self) -> str:
@@ -105,7 +104,7 @@ class Schedule:
         self._reduced = self.update.dependent_on(jaxpr.invars[len(avals) :], _true_inputs)
         steps = match.steps_by_leaf(rewrite.plan.traced)
         self.routes = [
-            self._route(n, match.why_not_in_place(rewrite.plan, path, steps[path]))
+            self._route(n, match.blocker_of(rewrite.plan, path, steps[path]))
             for n, path in enumerate(present)
         ]
         of_gradients = self._late | self._reduced
@@ -119,7 +118,7 @@ class Schedule:
         early = (route.first for route in self.routes if route.first)
         self.passes = 2 if any(_reads(step, self._reduced) for step in early) else 1
 
-    def _route(self, leaf: int, why_not_in_place: str) -> Route:
+    def _route(self, leaf: int, blocker: Blocker | None) -> Route:
         grad, second = self.update.jaxpr.invars[leaf], None
         readers = self._live_readers(grad)
         if not readers and grad not in self._outputs:
@@ -127,26 +126,26 @@ class Schedule:
         last = self.update.source(self.update.jaxpr.outvars[leaf])
         first = next(filter(_gathers, readers), None)
         if first is None:
-            first, reason = last, self._not_alone(grad, last, why_not_in_place)
+            first, reason = last, self._not_alone(grad, last, blocker)
         elif not (reason := self._not_alone(grad, first)) and _is_stored_away(first):
             second = last
-            reason = self._not_alone(results_of(first).update, second, why_not_in_place)
-            reason = reason and reasons.sum_is_read(reason)
+            reason = self._not_alone(results_of(first).update, second, blocker)
+            reason = reason and reason.inside_accumulate()
         if reason := reason or self._obstacle(leaf, first):
             return Route(AT_END, reason=reason)
         return Route(IN_SCAN if leaf in self.stacks else WHEN_READY, first, second)
 
-    def _not_alone(self, grad: Any, step: Any, why_not_in_place: str = "") -> Reason | None:
+    def _not_alone(self, grad: Any, step: Any, blocker: Blocker | None = None) -> Blocker | None:
         """Returns a reason, unless ``step`` is in place and is all that reads this gradient."""
         others = [eqn for eqn in self._live_readers(grad) if not _is_step(eqn)]
-        if others and why_not_in_place != reasons.NOT_OURS.why:
-            return reasons.read_by(origins.transformation_of(others[0]))
-        if why_not_in_place:
-            return reasons.not_in_place(why_not_in_place)
+        if others and blocker != Blocker(Reason.NOT_OURS):
+            return Blocker.read_by(origins.transformation_of(others[0]))
+        if blocker:
+            return blocker
         if others := [eqn for eqn in self._live_readers(grad) if eqn is not step]:
-            return reasons.read_by(origins.transformation_of(others[0]))
+            return Blocker.read_by(origins.transformation_of(others[0]))
         is_alone = operands_of(step).grad is grad and grad not in self._outputs
-        return None if is_alone else reasons.REPLACED
+        return None if is_alone else Blocker(Reason.REPLACED)
 
     def _live_readers(self, grad: Any) -> list[Equation]:
         """Looks past clipping, which is not the cause if its result is written out."""
@@ -164,18 +163,18 @@ class Schedule:
             or [eqn]
         ]
 
-    def _obstacle(self, leaf: int, step: Any) -> Reason | None:
+    def _obstacle(self, leaf: int, step: Any) -> Blocker | None:
         """Returns why the one step that reads a gradient cannot run as soon as that exists."""
         if _reads(step, self._late):
-            return reasons.AFTER_OTHERS
+            return Blocker(Reason.AFTER_OTHERS)
         if _reads(step, self._reduced) and not self.backward.can_repeat:
-            return reasons.SIDE_EFFECT
+            return Blocker(Reason.SIDE_EFFECT)
         if leaf not in self.stacks:
             return self.backward.obstacle(leaf)
         x, axis = _types_of(step), self.stacks[leaf].axis
         if x.metas and x.layout.axis <= axis:
-            return reasons.WIDE_BLOCKS
-        return reasons.PAGED_ACROSS if axis and step.params["op"].paged else None
+            return Blocker(Reason.WIDE_BLOCKS)
+        return Blocker(Reason.PAGED_ACROSS) if axis and step.params["op"].paged else None
 
 
 def _true_inputs(eqn: Equation) -> list[Any]:

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from quantopt._fusion import jaxprs
-from quantopt._fusion.backward import reasons
 from quantopt._fusion.jaxprs import VIEWS, Equation, Graph
+from quantopt._fusion.reasons import Blocker, Reason
 
 Loss = Callable[[Any], tuple[jax.Array, Any]]
 """Takes the parameters, and returns the loss and anything else."""
@@ -132,7 +132,7 @@ class BackwardPass:
         readers = [eqn for eqn, _ in self._viewers[id(self.graph.jaxpr.invars[leaf])]]
         return max(map(self.place_of, [source, *readers]))
 
-    def obstacle(self, leaf: int) -> reasons.Reason | None:
+    def obstacle(self, leaf: int) -> Blocker | None:
         """For a leaf that is no :meth:`stack`, returns why its gradient comes late, if it does."""
         var = self._trace_back(self.grads[leaf], (*VIEWS, _CAST))[0]
         eqn = self.graph.source(var)
@@ -143,13 +143,13 @@ class BackwardPass:
             (source := self.graph.source(atom)) and source.primitive.name == "add_any"
             for atom in eqn.invars[: name == "scatter-add"]
         ):
-            return reasons.SHARED
+            return Blocker(Reason.SHARED)
         if name == "scan":  # Unless it is a sum over the turns, as for a loss in chunks.
-            return reasons.SHARED if self._is_stacked(var) else None
+            return Blocker(Reason.SHARED) if self._is_stacked(var) else None
         if any(map(self._is_stacked, eqn.invars)):
-            return reasons.after_scan(name)
+            return Blocker(Reason.AFTER_SCAN, name)
         return (
-            reasons.scan_inside(name)
+            Blocker(Reason.SCAN_INSIDE, name)
             if jaxprs.holds(eqn, "scan") and _comes_from_a_stack(self.graph, var)
             else None
         )
