@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.tree_util import GetAttrKey, KeyPath, PyTreeDef, keystr
 
 Mask: TypeAlias = Any
@@ -126,6 +127,24 @@ def mask_leaves(mask: Any, params: Any) -> list[bool]:
             f"mask must have the structure of params, or be a prefix of it: {error}"
         ) from None
     return [value for pair in zip(flags, subtrees, strict=True) for value in spread(*pair)]
+
+
+def arrays_in(tree: Any) -> list[Any]:
+    """Returns the leaves that are arrays or their shapes. An Equinox model has others too."""
+    return [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
+
+
+def apply_updates(params: Any, updates: Any, stepped: Mapping[KeyPath, jax.Array] = {}) -> Any:
+    """``optax.apply_updates``, but for the leaves that are ``stepped`` or have no update."""
+    flat, fix = Flat.of(params), "Pass gradients with the structure of the parameters."
+
+    def moved(path: KeyPath, param: Any, update: Any) -> Any:
+        if path in stepped:
+            return stepped[path]
+        return param if update is None else optax.apply_updates(param, update)
+
+    changes = flat.match(updates, "params", "the updates", fix).leaves
+    return flat.rebuild(list(map(moved, flat.paths, flat.leaves, changes)))
 
 
 def with_dtype_of(old: Any, new: Any) -> Any:

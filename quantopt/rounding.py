@@ -10,7 +10,7 @@ import optax
 from jax.tree_util import KeyPath
 
 from quantopt._engine import links
-from quantopt._fusion.rounding import Rounding, round_update
+from quantopt._fusion.rounding import Rounder, Rounding
 from quantopt._trees import leaf_name
 from quantopt.ops import stochastic
 
@@ -40,11 +40,12 @@ def _update(
     updates: optax.Updates, state: RoundingState, params: optax.Params | None = None, **extra: Any
 ) -> tuple[optax.Updates, RoundingState]:
     flat, weights = links.match_params("round_stochastically", updates, params)
+    rounder, rounding = Rounder(), Rounding.ROUND_STOCHASTICALLY
 
     def rounded(path: KeyPath, update: Any, param: Any) -> Any:
         if update is None or not is_half("round_stochastically", path, param):
             return update
-        return round_update(path, Rounding.ROUND_STOCHASTICALLY, update, param, state.steps).update
+        return rounder.round(path, rounding, update, param, state.steps).update
 
     new = RoundingState(optax.safe_increment(state.steps))
     return flat.rebuild(list(map(rounded, flat.paths, flat.leaves, weights))), new

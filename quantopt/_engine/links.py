@@ -10,7 +10,7 @@ import optax
 
 from quantopt._fusion import facts, origins
 from quantopt._fusion.primitive import bind
-from quantopt._fusion.rounding import AfterMaster, Rounded, Rounding, Shifts, round_update
+from quantopt._fusion.rounding import AfterMaster, Rounded, Rounder, Rounding
 from quantopt._trees import Flat
 
 Update = Callable[..., tuple[optax.Updates, optax.OptState]]
@@ -52,23 +52,22 @@ def before_rounding(name: str, update: Update) -> Update:
     ) -> tuple[optax.Updates, optax.OptState]:
         if not any(facts.get(leaf, Rounded) for leaf in jax.tree.leaves(updates)):
             return update(updates, state, params, **extra)
-        flat, waiting, shifts = Flat.of(updates), {}, Shifts(state)
+        flat, weights, undone = Flat.of(updates), Flat.of(params).by_path(), {}
         for i, (path, leaf) in enumerate(flat.by_path().items()):
-            if not (rounded := facts.get(leaf, Rounded)):
+            if not (rounded := facts.get(leaf, Rounded)) or weights.get(path) is None:
                 continue
             if rounded.rounding is Rounding.MASTER_WEIGHTS:
-                flat.leaves[i] = bind(AfterMaster(f"quantopt's {name}", path), leaf, rounded.param)
+                flat.leaves[i] = bind(AfterMaster(f"quantopt's {name}", path), leaf, weights[path])
             else:
-                flat.leaves[i], waiting[path] = rounded.exact, rounded
-        updates, state = update(flat.rebuild(flat.leaves), state, params, **extra)
+                flat.leaves[i], undone[path] = rounded.exact, rounded
+        updates, new_state = update(flat.rebuild(flat.leaves), state, params, **extra)
 
-        flat = Flat.of(updates)
+        flat, rounder = Flat.of(updates), Rounder(state)
         for i, (path, leaf) in enumerate(flat.by_path().items()):
-            if leaf is not None and path in waiting and not facts.get(leaf, Rounded):
-                _, rounding, param, count = waiting[path]
-                new = round_update(path, rounding, leaf, param, count, shift=shifts.of(count))
-                flat.leaves[i] = new.update
-        return flat.rebuild(flat.leaves), state
+            if leaf is not None and path in undone and not facts.get(leaf, Rounded):
+                _, rounding, count = undone[path]
+                flat.leaves[i] = rounder.round(path, rounding, leaf, weights[path], count).update
+        return flat.rebuild(flat.leaves), new_state
 
     return on_exact
 

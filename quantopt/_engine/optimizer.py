@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from quantopt._engine import boxes, casts, inputs, links, owners, placement
 from quantopt._engine.scalars import RateAndDecay
 from quantopt._engine.storage import LeafStorage, Storage, encode_moments
+from quantopt._fusion.gradients import as_product
 from quantopt._fusion.rounding import Rounding, usual_results
 from quantopt._fusion.step import Kernel, Step, update_dtype
 from quantopt._fusion.stepped import Stepped
@@ -223,7 +224,9 @@ class FusedOptimizer:
         )
         if self.storage.paged:
             paging.warn_if_left_on_device(x)
-        new = stepper(path, step, x, self.scaling.clipping(x.grad))
+        source, factor = as_product(x.grad)
+        factors = factor, self.scaling.clipping(x.grad)
+        new = stepper(stepper.prepared(path, step, x._replace(grad=source), factors))
         return new._replace(metas=casts.after_step(metas, new.metas)) if doubtful else new
 
     def _operation(self, x: Operands, **kernel: Any) -> Kernel:

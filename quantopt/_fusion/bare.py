@@ -9,30 +9,31 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.tree_util import KeyPath
 
-from quantopt._fusion import jaxprs, match, origins
+from quantopt._fusion import jaxprs, origins
 from quantopt._fusion.jaxprs import Equation, Graph
+from quantopt._fusion.plan import find
 from quantopt._fusion.primitive import operation_of, path_of, results_of
 from quantopt._fusion.rounding import AfterMaster, Moving, Round, Rounding
+from quantopt._fusion.traced import TracedUpdate
 
 
-def shortcomings(traced: match.TracedUpdate, scaled: bool) -> dict[KeyPath, str]:
+def shortcomings(traced: TracedUpdate, scaled: bool) -> dict[KeyPath, str]:
     """Returns, for each leaf that a bare update makes wrong or slow, the gravest reason.
 
     Args:
         traced: The bare update.
         scaled: It was given a ``loss_scale``.
     """
-    plan = match.find(traced)
+    plan = find(traced)
     reasons = {
         path: "a bare update rounds it outside its kernel, which takes a copy"
         for path, leaf in plan.leaves.items()
         if leaf.step and leaf.request and leaf.request.rounding != leaf.step.params["op"].rounding
     }
-    steps = match.steps_by_leaf(traced)
     for path in plan.indirect:
-        if not steps[path]:
+        if not plan.steps[path]:
             reasons[path] = "a wrapper moves it by the step of another array, after any rounding"
-    for update, eqn in reversed(_readers_of_rounded(traced.graph, {})):
+    for update, eqn in reversed(_readers_of_rounded(Graph(traced.jaxpr), {})):
         name = origins.transformation_of(eqn)
         if isinstance(operation_of(eqn), AfterMaster):
             reasons[update.path] = f"{eqn.params['op'].name} is refused after master_weights"
@@ -84,7 +85,7 @@ def _readers_of_rounded(
             pass_on(next(iter(given.values())), eqn, eqn.outvars[0])
         elif not isinstance(op, Round) or op.rounding is Rounding.MASTER_WEIGHTS:
             found += [(update, eqn) for update in given.values()]  # Rounding it again is harmless.
-        if isinstance(op, Moving) and op.rounding and "update" in op.wanted:
+        if isinstance(op, Moving) and op.rounding and op.lands and "update" in op.wanted:
             rounded[results_of(eqn).update] = _RoundedUpdate(path_of(eqn))
     return found
 
@@ -101,9 +102,9 @@ def _passes_on(graph: Graph, eqn: Equation) -> bool:
     )
 
 
-def _readers_of_scaled(traced: match.TracedUpdate) -> Iterator[Equation]:
+def _readers_of_scaled(traced: TracedUpdate) -> Iterator[Equation]:
     """Yields others' equations that read a scaled gradient, or whose result is unscaled later."""
-    graph, grads = traced.graph, jaxprs.variables(traced.grads.values())
+    graph, grads = Graph(traced.jaxpr), jaxprs.variables(traced.grads.values())
     ours = (eqn for eqn in graph.jaxpr.eqns if origins.is_inside_ours(eqn))
     early = graph.needed_for(atom for eqn in ours for atom in eqn.invars) & graph.dependent_on(
         grads

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from quantopt._fusion import facts
 from quantopt._fusion.primitive import Operation, bind
 from quantopt.ops import reductions
 
+_Value = TypeVar("_Value")
+
 
 class Product(NamedTuple):
     """A gradient as an earlier one times a float32 scalar, or as itself if that is ``None``."""
@@ -23,22 +25,15 @@ class Product(NamedTuple):
     factor: jax.Array | None
 
 
-class Totals(NamedTuple):
-    """A gradient's sum of squares, and whether it is all finite.
+class Totals(NamedTuple, Generic[_Value]):
+    """A gradient's sum of squares, and whether it is all finite."""
 
-    As a fact, it is what a backward pass or an accumulator's step has found out on its way.
-    """
-
-    squares: jax.Array
-    finite: jax.Array
-
-    def joined(self) -> Totals:
-        """Returns the totals of a whole, from arrays of those of its parts."""
-        return Totals(self.squares.sum(), self.finite.all())
+    squares: _Value
+    finite: _Value
 
 
 @jax.jit
-def totals_of(grad: jax.Array) -> Totals:
+def totals_of(grad: jax.Array) -> Totals[jax.Array]:
     """Reduces a gradient, or a part of one."""
     return Totals(reductions.sum_of_squares(grad), jnp.isfinite(grad).all())
 
@@ -58,6 +53,8 @@ class Scale(Operation[jax.Array, jax.Array, jax.Array]):
 class SumOfSquares(Operation[jax.Array, jax.Array]):
     """Sums in float32."""
 
+    total: ClassVar[str] = "squares"
+
     def __call__(self, grad: jax.Array) -> jax.Array:
         return reductions.sum_of_squares(grad)
 
@@ -65,6 +62,8 @@ class SumOfSquares(Operation[jax.Array, jax.Array]):
 @dataclasses.dataclass(frozen=True)
 class AllFinite(Operation[jax.Array, list[jax.Array]]):
     """Looks for NaN and infinities in a list of arrays."""
+
+    total: ClassVar[str] = "finite"
 
     def __call__(self, grads: list[jax.Array]) -> jax.Array:
         return reductions.all_finite(grads)
@@ -96,14 +95,11 @@ def as_product(grad: jax.Array) -> Product:
 def sum_of_squares(grad: jax.Array) -> jax.Array:
     """Returns the float32 sum of ``grad**2``, without writing a scaled gradient to memory."""
     source, factor = as_product(grad)
-    known = facts.get(source, Totals)
-    squares = known.squares if known else bind(SumOfSquares(), source)
+    squares = bind(SumOfSquares(), source)
     return squares if factor is None else squares * factor * factor
 
 
 def all_finite(grads: Sequence[jax.Array]) -> jax.Array:
     """Returns whether the gradients hold neither NaN nor an infinity."""
     parts = {id(array): array for array in jax.tree.leaves(list(map(as_product, grads)))}.values()
-    known = [totals.finite for array in parts if (totals := facts.get(array, Totals))]
-    rest = bind(AllFinite(), [array for array in parts if not facts.get(array, Totals)])
-    return jnp.stack([rest, *known]).all() if known else rest
+    return bind(AllFinite(), list(parts))

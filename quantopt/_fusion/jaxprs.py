@@ -18,11 +18,20 @@ Atom: TypeAlias = core.Var | core.Literal
 Equation: TypeAlias = core.JaxprEqn
 Run = Callable[[Equation, list[Any]], Sequence[Any]]
 """Takes an equation and the values of its inputs, and returns those of its outputs."""
-InputsOf = Callable[[Equation], Iterable[Any]]
-_INVARS = operator.attrgetter("invars")
+InputsOf = Callable[[Equation], Sequence[Any]]
 
 VIEWS = ("transpose", "sharding_constraint", "copy")
 """The primitives that change no value."""
+
+
+def variable(atom: Any) -> Any:
+    """Returns ``None`` for a literal, which cannot be looked up."""
+    return atom if isinstance(atom, core.Var) else None
+
+
+def dtype_of(atom: Any) -> Any:
+    """Returns the dtype of a variable or a literal."""
+    return atom.aval.dtype
 
 
 def variables(atoms: Iterable[Any]) -> set[core.Var]:
@@ -54,38 +63,41 @@ def holds(eqn: Equation, *names: str) -> bool:
 
 
 class Graph:
-    """A jaxpr, with the equation that defines each variable and those that read it."""
+    """A jaxpr, with the equation that defines each variable and those that read it.
 
-    def __init__(self, jaxpr: Any) -> None:
-        self.jaxpr = jaxpr
+    Attributes:
+        inputs: What each equation reads: its operands, unless ``inputs_of`` says otherwise.
+    """
+
+    def __init__(self, jaxpr: Any, inputs_of: InputsOf = operator.attrgetter("invars")) -> None:
+        self.jaxpr, self.inputs = jaxpr, {eqn: inputs_of(eqn) for eqn in jaxpr.eqns}
         self._sources = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
         self._readers: dict[core.Var, list[Equation]] = collections.defaultdict(list)
-        for eqn in jaxpr.eqns:
-            for atom in eqn.invars:
-                if isinstance(atom, core.Var):
-                    self._readers[atom].append(eqn)
+        for eqn, atoms in self.inputs.items():
+            for var in filter(variable, atoms):
+                self._readers[var].append(eqn)
 
     def source(self, atom: Any) -> Equation | None:
         """Returns the equation that defines ``atom``, unless it is an input or a literal."""
-        return self._sources.get(atom) if isinstance(atom, core.Var) else None
+        return self._sources.get(variable(atom))
 
     def readers(self, atom: Any) -> list[Equation]:
         """Returns the equations that read ``atom``, once for each time that they do."""
-        return self._readers.get(atom, []) if isinstance(atom, core.Var) else []
+        return self._readers.get(variable(atom), [])
 
-    def needed_for(self, outputs: Iterable[Any], inputs_of: InputsOf = _INVARS) -> set[core.Var]:
+    def needed_for(self, outputs: Iterable[Any]) -> set[core.Var]:
         """Returns the variables that ``outputs`` or a side effect depend on."""
         needed = variables(outputs)
-        for eqn in reversed(self.jaxpr.eqns):
+        for eqn, atoms in reversed(self.inputs.items()):
             if has_effects(eqn) or not needed.isdisjoint(eqn.outvars):
-                needed |= variables(inputs_of(eqn))
+                needed |= variables(atoms)
         return needed
 
-    def dependent_on(self, inputs: Iterable[Any], inputs_of: InputsOf = _INVARS) -> set[core.Var]:
+    def dependent_on(self, inputs: Iterable[Any]) -> set[core.Var]:
         """Returns ``inputs``, and the variables that depend on them."""
         found = variables(inputs)
-        for eqn in self.jaxpr.eqns:
-            if reads(inputs_of(eqn), found):
+        for eqn, atoms in self.inputs.items():
+            if reads(atoms, found):
                 found.update(eqn.outvars)
         return found
 
@@ -126,6 +138,7 @@ class Evaluation:
 
     Attributes:
         values: The variables that are known.
+        done: The equations that have run.
         run: Applies each equation.
     """
 
@@ -134,45 +147,52 @@ class Evaluation:
         jaxpr = graph.jaxpr
         self.values: dict[core.Var, Any] = dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
         self.values.update(zip(jaxpr.invars, inputs, strict=False))
+        self.done: set[Equation] = set()
         self.run, self._graph = run, graph
         self._order = {eqn: i for i, eqn in enumerate(jaxpr.eqns)}
-        self._effects = set(filter(has_effects, jaxpr.eqns))
 
-    def get(self, atoms: Sequence[Any], also: Iterable[Equation] = ()) -> list[Any]:
-        """Returns the values of variables and literals, and runs the equations in ``also``."""
-        due = set(also)
-        waiting = [*atoms, *(atom for eqn in due for atom in eqn.invars)]
-        while waiting:
-            atom = waiting.pop()
-            eqn = self._graph.source(atom)
-            if eqn is not None and eqn not in due and atom not in self.values:
+    def get(self, atoms: Any, also: Iterable[Equation] = ()) -> Any:
+        """Returns the values of a tree of variables. It runs any of ``also`` that have not run."""
+        graph, due = self._graph, set(also) - self.done
+        missing = [*jax.tree.leaves(atoms), *(atom for eqn in due for atom in graph.inputs[eqn])]
+        while missing:
+            atom = missing.pop()
+            if (eqn := graph.source(atom)) and eqn not in due and atom not in self.values:
                 due.add(eqn)
-                waiting += eqn.invars
-        self._effects -= due
+                missing += graph.inputs[eqn]
+        self.done |= due
         for eqn in sorted(due, key=self._order.__getitem__):
             # Errors and profiles keep pointing at the user's code.
             names = source_info_util.current_name_stack() + eqn.source_info.name_stack
             context = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
             with context, eqn.ctx.manager:
-                results = self.run(eqn, self._read(eqn.invars))
+                results = self.run(eqn, list(map(self._read, graph.inputs[eqn])))
             self.values.update(zip(eqn.outvars, results, strict=True))
-        return self._read(atoms)
+        return jax.tree.map(self._read, atoms)
 
     def finish(self, atoms: Sequence[Any], also: Iterable[Equation] = ()) -> list[Any]:
         """Like :meth:`get`. It also runs every side effect that has not run yet."""
-        return self.get(atoms, [*also, *self._effects])
+        return self.get(list(atoms), [*also, *filter(has_effects, self._order)])
 
     def forget(self, forgotten: set[core.Var]) -> None:
         """Has these computed anew."""
         self.values = {var: value for var, value in self.values.items() if var not in forgotten}
 
-    def _read(self, atoms: Sequence[Any]) -> list[Any]:
-        return [self.values[atom] if isinstance(atom, core.Var) else atom.val for atom in atoms]
+    def _read(self, atom: Any) -> Any:
+        return self.values[atom] if isinstance(atom, core.Var) else atom.val
 
 
 def is_branch(eqn: Equation) -> bool:
     """Whether this is a ``lax.cond`` or ``lax.switch``. Choosing by platform is neither."""
     return eqn.primitive.name == "cond" and not eqn.params.get("branches_platforms")
+
+
+def branches_in(jaxpr: Any) -> Iterator[core.ClosedJaxpr]:
+    """Yields the sides of a jaxpr's branches, and those of the branches inside them."""
+    for eqn in filter(is_branch, jaxpr.eqns):
+        for side in eqn.params["branches"]:
+            yield side
+            yield from branches_in(side)
 
 
 def run_branch(eqn: Equation, operands: list[Any], evaluate: Callable[..., Any]) -> Sequence[Any]:

@@ -65,6 +65,11 @@ def as_operands(eqn: core.JaxprEqn, leaves: Sequence[Any]) -> Any:
     return jax.tree.unflatten(eqn.params["in_tree"], leaves)
 
 
+def operands_of(eqn: core.JaxprEqn) -> Any:
+    """Groups the variables that our equation reads, as its operation takes them."""
+    return as_operands(eqn, eqn.invars)
+
+
 def results_of(eqn: core.JaxprEqn) -> Any:
     """Groups the variables that our equation defines, as its operation returns them."""
     return jax.tree.unflatten(eqn.params["out_tree"], eqn.outvars)

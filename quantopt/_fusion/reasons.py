@@ -112,8 +112,9 @@ class Blocker(NamedTuple):
     @property
     def why(self) -> str:
         """The clause."""
+        clause: str = self.reason.value[0]
         start = "the transformation inside accumulate needs the whole sum as floats on the device: "
-        return (start if self.of_sum else "") + self.reason.value[0].format(self.name)
+        return (start if self.of_sum else "") + clause.format(self.name)
 
     @property
     def fix(self) -> str:

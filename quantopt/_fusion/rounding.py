@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import KeyPath
+from jax.tree_util import GetAttrKey, KeyPath
 
 from quantopt._fusion import facts, handover
 from quantopt._fusion.primitive import Args, Operation, bind
@@ -35,9 +36,15 @@ class Rounding(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Moving(Selective[*Args]):
-    """An operation that moves a weight. With no ``rounding``, ``optax.apply_updates`` rounds it."""
+    """An operation that moves a parameter.
+
+    Attributes:
+        rounding: How its new ``param`` is rounded, or ``None`` for to the nearest value.
+        lands: Whether its ``update`` leads to that rounded parameter. If not, it is the exact one.
+    """
 
     rounding: Rounding | None
+    lands: bool = True
 
 
 class RoundOperands(NamedTuple):
@@ -48,6 +55,7 @@ class RoundOperands(NamedTuple):
     step_count: jax.Array
     seed: Any
     correction: jax.Array | None
+    counters: tuple[jax.Array, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,15 +65,17 @@ class Round(Moving[RoundOperands]):
     def __call__(self, x: RoundOperands) -> Stepped:
         assert self.rounding is not None
         step, dtype = placed_like(x.update, x.param).astype(jnp.float32), x.param.dtype
-        count = jnp.astype(x.step_count, jnp.uint32)
-        key = stochastic.Key(self.rounding.stride, count, x.seed, step)
+        count, shift = jnp.astype(x.step_count, jnp.uint32), jnp.uint32(0)
+        for counter in x.counters:
+            shift = (shift + jnp.astype(counter, jnp.uint32) - count) * GOLDEN
+        key = stochastic.Key(self.rounding.stride, count, shift + x.seed, step)
         if x.correction is None:
             exact, correction = x.param.astype(jnp.float32) + step, None
             new = stochastic.round_to(exact, dtype, key)
         else:
             exact = master.join(x.param, placed_like(x.correction, x.param)) + step
             new, correction = master.split(exact, dtype, key)
-        update = outputs.difference(new, x.param).astype(x.update.dtype)
+        update = outputs.difference(new, x.param).astype(x.update.dtype) if self.lands else x.update
         stepped = Stepped(update=update, param=new.astype(dtype), correction=correction)
         return self.finished(stepped._replace(squares=reductions.sum_of_squares(step)), x)
 
@@ -89,11 +99,10 @@ class AfterMaster(Operation[jax.Array, jax.Array, jax.Array]):
 
 
 class Rounded(NamedTuple):
-    """The fact that an update is ``exact``, rounded for ``param``."""
+    """The fact that an update is ``exact``, rounded for its parameter."""
 
     exact: jax.Array
     rounding: Rounding
-    param: jax.Array
     step_count: jax.Array
 
 
@@ -103,74 +112,67 @@ def usual_results(*operands: Any) -> frozenset[str]:
     return frozenset({"update", "param"} if traced and handover.works() else {"update"})
 
 
-def announce(new: Stepped, exact: Any, rounding: Rounding | None, x: Any) -> None:
-    """Records what later transformations and ``optax.apply_updates`` can use about an update."""
-    if new.update is not None and exact is not None and rounding is not None:
-        facts.add(new.update, Rounded(exact, rounding, x.param, x.step_count))
-    if new.update is not None and new.param is not None and handover.works():
-        handover.attach(new.update, x.param, new.param, lands=rounding is not None)
-
-
-def with_update_dtype(new: Stepped, dtype: Any, param: Any) -> Stepped:
-    """Casts an update, and keeps what is known about it."""
-    if new.update is None or jax.typeof(new.update).dtype == dtype:
-        return new
+def with_update_dtype(new: Stepped, dtype: Any, param: Any) -> jax.Array:
+    """Returns a step's update in this dtype, and keeps what is known about it."""
+    if jax.typeof(new.update).dtype == dtype:
+        return new.update
     update, known = new.update.astype(dtype), facts.get(new.update, Rounded)
     if known:
         facts.add(update, known._replace(exact=known.exact.astype(dtype)))
     if new.param is not None and handover.works():
         handover.attach(update, param, new.param, lands=known is not None)
-    return new._replace(update=update)
+    return update
 
 
-class Shifts:
-    """Gives fresh draws to a rounding whose own count may stand still while the weights move.
+class Rounder:
+    """Emits the operations of one ``update`` that move a parameter, and records their facts.
 
     Inside ``accumulate`` an optimizer counts only real steps, but momentum after that wrapper moves
-    the weights on every call. So the draws also follow the other counters in ``state``. While all
-    of them agree, the shift is zero.
+    the weights on every call. So a :class:`Round`'s random bits also follow other counters.
+
+    Args:
+        state: A state that holds such counters.
     """
 
-    def __init__(self, state: Any) -> None:
-        leaves = jax.tree.leaves(state)
-        self._counters = [
-            x for x in leaves if getattr(x, "dtype", None) == jnp.int32 and not x.ndim
+    def __init__(self, state: Any = ()) -> None:
+        self._state = state
+
+    @functools.cached_property
+    def _counters(self) -> tuple[jax.Array, ...]:
+        """A few will do. Those that are called ``count`` mostly agree, so they come last."""
+        pairs = jax.tree.leaves_with_path(self._state)
+        pairs.sort(key=lambda pair: pair[0][-1:] == (GetAttrKey("count"),))
+        return tuple(x for _, x in pairs if getattr(x, "dtype", None) == jnp.int32 and not x.ndim)[
+            :8
         ]
-        self._made: dict[int, tuple[Any, Any]] = {}
 
-    def of(self, count: Any) -> Any:
-        """Returns what to add to the seeds of the leaves that are rounded by ``count``."""
-        if id(count) not in self._made:
-            shift = jnp.uint32(0)
-            for other in self._counters:
-                shift = (shift + jnp.astype(other - count, jnp.uint32)) * GOLDEN
-            self._made[id(count)] = shift, count
-        return self._made[id(count)][0]
+    def round(
+        self, path: KeyPath, rounding: Rounding, update: jax.Array, *operands: Any
+    ) -> Stepped:
+        """Like :meth:`apply`. If ``update`` is rounded already, this starts from the exact one."""
+        if earlier := facts.get(update, Rounded):
+            check_one_rounding(path, earlier.rounding, rounding)
+            update = earlier.exact
+        op = Round(rounding=rounding, wanted=usual_results(update))
+        return self.apply(path, op, update, *operands)
 
+    def apply(
+        self, path: KeyPath, op: Round, update: Any, param: Any, count: Any, correction: Any = None
+    ) -> Stepped:
+        """Rounds a 16-bit parameter plus its exact update."""
+        x = RoundOperands(update, param, count, leaf_seed(path), correction, self._counters)
+        return self.bind(path, op, x)
 
-def round_update(
-    path: KeyPath,
-    rounding: Rounding,
-    update: jax.Array,
-    param: jax.Array,
-    step_count: jax.Array,
-    correction: jax.Array | None = None,
-    wanted: frozenset[str] | None = None,
-    shift: Any = None,
-) -> Stepped:
-    """Rounds a 16-bit weight. If ``update`` is rounded already, this starts from the exact one.
-
-    A rounding that has been moved away from its link needs a ``shift`` from :class:`Shifts`.
-    """
-    if earlier := facts.get(update, Rounded):
-        check_one_rounding(path, earlier.rounding, rounding)
-        update = earlier.exact
-    op = Round(rounding=rounding, wanted=usual_results(update) if wanted is None else wanted)
-    seed = leaf_seed(path) if shift is None else shift + leaf_seed(path)
-    x = RoundOperands(update, param, step_count, seed, correction)
-    new = bind(op, x, path=path)
-    announce(new, update, rounding, x)
-    return new
+    def bind(self, path: KeyPath, op: Moving[*tuple[Any, ...]], x: Any, *others: Any) -> Stepped:
+        """Emits ``op``, and records what later transformations and the sum can use."""
+        new = bind(op, x, *others, path=path)
+        exact = x.update if isinstance(op, Round) else new.exact
+        lands = op.rounding is not None and op.lands
+        if new.update is not None and exact is not None and op.rounding and op.lands:
+            facts.add(new.update, Rounded(exact, op.rounding, x.step_count))
+        if new.update is not None and new.param is not None and handover.works():
+            handover.attach(new.update, x.param, new.param, lands)
+        return new
 
 
 def check_one_rounding(path: KeyPath, first: Rounding, second: Rounding) -> None:

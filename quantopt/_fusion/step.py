@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import Any, Literal
 
 import jax
@@ -147,27 +146,28 @@ class Step(Kernel, Moving[Operands, Any]):
     rounds: bool
 
     def _whole(self, x: Operands) -> Stepped:
-        run = functools.partial(self._run, x=x)
+        lands = self.rounding is not None and self.lands
+        wanted = {"exact" if name == "update" and not lands else name for name in self.wanted}
         is_in_kernel = x.param is not None and x.param.dtype in KERNEL_DTYPES
-        moves = bool(self.wanted & {"update", "param"}) or x.correction is not None
-        if not self.wanted and not moves:
-            new = _stepped(run(Nothing())) if x.moments else Stepped()
-        elif self.wanted <= {"param"} and is_in_kernel:
-            new = _stepped(run(self._weight()))
-        elif "squares" in self.wanted and is_in_kernel:
+        moves = bool(wanted & {"update", "param"}) or x.correction is not None
+        if not wanted and not moves:
+            new = _stepped(self._run(Nothing(), x)) if x.moments else Stepped()
+        elif wanted <= {"param"} and is_in_kernel:
+            new = _stepped(self._run(self._weight(), x))
+        elif "squares" in wanted and is_in_kernel:
             new = self._from_direction(x)
-        elif self.rounding is None:
-            new = self._unrounded(x)
-        elif not moves:
+        elif self.rounding is None or not moves:
             new = self._unrounded(x)
             new = new._replace(exact=new.update)
-        elif "exact" in self.wanted or self.update_dtype not in KERNEL_DTYPES:
+        elif "exact" in wanted or self.update_dtype not in KERNEL_DTYPES:
             new = self._from_direction(x)
         else:
-            new = _stepped(run(Move(self._weight(), self.update_dtype, self.over_gradient)))
-        if "param" in self.wanted and new.param is None:
+            new = _stepped(
+                self._run(Move(self._weight(), self.update_dtype, self.over_gradient), x)
+            )
+        if "param" in wanted and new.param is None:
             new = new._replace(param=optax.apply_updates(x.param, new.update))
-        return self.finished(new, x)
+        return self.finished(new if lands else new._replace(update=new.exact), x)
 
     def _weight(self) -> Parameter | Master:
         decays = self.decay == "decoupled"

@@ -13,16 +13,17 @@ from jax.tree_util import GetAttrKey, KeyPath
 
 from quantopt._engine import checks, links
 from quantopt._engine.moments import map_our_states
-from quantopt._fusion import bare, match
+from quantopt._fusion import bare
 from quantopt._fusion.jaxprs import Equation
 from quantopt._fusion.primitive import as_operands
+from quantopt._fusion.traced import TracedUpdate
 from quantopt._trees import Flat, short_name
 from quantopt.ops import backends
 from quantopt.ops.backends import xla
 from quantopt.ops.outputs import Parameter
 from quantopt.report import LARGE
 from quantopt.training.explain import Explanation, LeafExplanation
-from quantopt.training.in_place import rewrite_of
+from quantopt.training.in_place import plan_of
 
 _WRAP = "wrap the chain in quantopt.in_place"
 
@@ -54,12 +55,12 @@ def explain(tx: optax.GradientTransformation, params: optax.Params, **extra: Any
     def look(params: optax.Params) -> None:
         state = tx.init(params)
         grads = params.fast if isinstance(params, optax.LookaheadParams) else params
-        plan = rewrite_of(tx, (grads, state, params), extra).plan
-        steps, floats = match.steps_by_leaf(plan.traced), _float_fields(state)
+        plan = plan_of(tx, (grads, state, params), extra)
+        steps, floats = plan.steps, _float_fields(state)
         advice = _advice(tx, (grads, state, params), extra)
         for path, param in Flat.of(params).by_path().items():
             if hasattr(param, "dtype"):
-                blocker = match.blocker_of(plan, path, steps[path])
+                blocker = plan.blocker(path)
                 why_not = blocker.why if blocker else ""
                 kept = [f"kept as floats: {', '.join(floats[path])}"] if path in floats else []
                 rows.append(_row(path, param, steps[path], why_not, [advice.get(path, ""), *kept]))
@@ -72,7 +73,7 @@ def _advice(tx: Any, arguments: tuple[Any, Any, Any], extra: dict[str, Any]) -> 
     """Returns, for each leaf that has one, the reason that a bare ``update`` will not do."""
     update = functools.partial(links.with_extra_args(tx).update, **extra)
     try:
-        traced = match.TracedUpdate.of(update, *arguments)
+        traced = TracedUpdate.of(update, *arguments)
     except links.LossScaleError:
         return dict.fromkeys(Flat.of(arguments[2]).paths, f"to take loss_scale, {_WRAP}")
     reasons = bare.shortcomings(traced, scaled=extra.get("loss_scale") is not None)

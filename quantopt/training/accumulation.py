@@ -14,11 +14,11 @@ from jax.typing import ArrayLike, DTypeLike
 from quantopt._engine import checks, links, placement
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.storage import CONVERT, FLOAT, Codec, Storage
-from quantopt._fusion import gradients
-from quantopt._fusion.match import TracedUpdate
-from quantopt._fusion.rewrite import Rewrite, plan_with_skip
+from quantopt._fusion import gradients, skipping
+from quantopt._fusion.plan import find
 from quantopt._fusion.step import Accumulate, Kernel
 from quantopt._fusion.stepped import TOTALS
+from quantopt._fusion.traced import TracedUpdate
 from quantopt.ops import rules
 from quantopt.ops.codec.dither import GOLDEN
 from quantopt.ops.operands import Operands
@@ -174,8 +174,8 @@ def accumulate(
         due = full & jnp.logical_not(dropped)
         arguments = total, state.inner_opt_state, params
         traced = TracedUpdate.of(loss_scale.keeping_dtypes(tx, extra), *arguments)
-        plan = plan_with_skip(traced, often=True)
-        updates, inner = Rewrite(plan, arguments, scale is not None, updates).update(skip=~due)
+        plan = find(traced, skipping.suits_kernels(traced, often=True), scale is not None)
+        updates, inner = skipping.unless(~due, plan, state, narrow=updates)
         return updates, state._replace(
             mini_step=jnp.where(full, 0, jnp.where(skipped, state.mini_step, state.mini_step + 1)),
             gradient_step=jnp.where(

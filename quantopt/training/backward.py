@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import optax
 
 from quantopt._engine import checks
-from quantopt._fusion.backward.plan import Schedule
 from quantopt._fusion.backward.run import run
+from quantopt._fusion.backward.schedule import Schedule
 from quantopt._fusion.reasons import Blocker, Reason
 from quantopt._trees import Flat, short_name
 from quantopt.report import unit_for
 from quantopt.training.explain import BackwardPlan, LeafTiming
-from quantopt.training.in_place import rewrite_of
+from quantopt.training.in_place import plan_of
 
 _TOLERATED_SHARE = 0.1
 
@@ -103,9 +103,7 @@ class BackwardStep:
             return loss_and_aux(self.loss_fn(params, *args), self.has_aux)
 
         check_not_for_loss(self.loss_fn, extra)
-        return Schedule(
-            loss, params, lambda g: rewrite_of(self.tx, (g, state, params), extra), self.update_norm
-        )
+        return Schedule(loss, params, lambda g: plan_of(self.tx, (g, state, params), extra, True))
 
     def __call__(
         self, params: optax.Params, state: optax.OptState, *args: Any, **extra: Any
@@ -118,8 +116,8 @@ class BackwardStep:
             )
         schedule = self._schedule(params, state, args, extra)
         grads = [grad.aval for grad in schedule.backward.grads]
-        _warn_of_lost_saving(grads, [route.reason for route in schedule.routes])
-        new = run(schedule, params)
+        _warn_of_lost_saving(grads, [route.blocker for route in schedule.routes])
+        new = run(schedule, params, self.update_norm)
         norm = new.grad_norm / checks.loss_scale(extra.get("loss_scale"))
         return new.params, new.state, Metrics(*new.values, norm, new.update_norm)
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import optax
 
 from quantopt._engine import checks, links
+from quantopt._fusion import skipping
 from quantopt._fusion.gradients import all_finite
-from quantopt._fusion.match import TracedUpdate
-from quantopt._fusion.rewrite import Rewrite, plan_with_skip
+from quantopt._fusion.plan import find
+from quantopt._fusion.traced import TracedUpdate
 
 
 def apply_if_finite(
@@ -51,7 +52,8 @@ def apply_if_finite(
         arguments = updates, state.inner_state, params
         traced = TracedUpdate.of(functools.partial(inner.update, **extra), *arguments)
         skip = ~finite & (in_a_row <= max_consecutive_errors)
-        updates, new = Rewrite(plan_with_skip(traced, often=False), arguments).update(skip)
+        plan = find(traced, skipping.suits_kernels(traced, often=False))
+        updates, new = skipping.unless(skip, plan, state)
         return updates, optax.ApplyIfFiniteState(in_a_row, finite, total, new)
 
     init = optax.apply_if_finite(inner, max_consecutive_errors).init

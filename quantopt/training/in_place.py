@@ -8,8 +8,12 @@ import jax
 import optax
 
 from quantopt._engine import checks, links
-from quantopt._fusion import match, origins
-from quantopt._fusion.rewrite import Rewrite, apply_updates
+from quantopt._fusion import origins
+from quantopt._fusion.emit import emission
+from quantopt._fusion.plan import Plan, find
+from quantopt._fusion.rounding import usual_results
+from quantopt._fusion.traced import TracedUpdate
+from quantopt._trees import apply_updates, arrays_in
 from quantopt.ops.stochastic import HALF_TYPES
 from quantopt.training import loss_scale
 
@@ -48,7 +52,9 @@ def in_place(tx: optax.GradientTransformation) -> optax.GradientTransformationEx
         links.require_params("in_place", params)
         if _changes_nothing((updates, state, params), extra):
             return links.with_extra_args(tx).update(updates, state, params, **extra)
-        return rewrite_of(tx, (updates, state, params), extra).update()
+        plan = plan_of(tx, (updates, state, params), extra)
+        emitted = emission(plan, usual_results(*plan.traced.inputs))
+        return emitted.as_updates(emitted.outputs(), updates if plan.unscaled else None)
 
     return loss_scale.wrapper("in_place", tx.init, update)
 
@@ -82,19 +88,22 @@ def apply_gradients(
         updates, state = links.with_extra_args(tx).update(grads, state, params, **extra)
         return apply_updates(params, updates), state
     with origins.scope("apply_gradients"):
-        return rewrite_of(tx, (grads, state, params), extra).apply()
+        return emission(
+            plan_of(tx, (grads, state, params), extra), frozenset({"param"})
+        ).as_params()[:2]
 
 
-def rewrite_of(tx: Any, arguments: tuple[Any, Any, Any], extra: dict[str, Any]) -> Rewrite:
+def plan_of(
+    tx: Any, arguments: tuple[Any, Any, Any], extra: dict[str, Any], with_totals: bool = False
+) -> Plan:
     """Traces and plans ``tx.update`` on the gradients, the state and the parameters."""
     scale, others = extra.get("loss_scale"), {k: v for k, v in extra.items() if k != "loss_scale"}
     update = loss_scale.on_true_gradients(links.with_extra_args(tx), scale, others)
-    plan = match.find(match.TracedUpdate.of(update, *arguments))
-    return Rewrite(plan, arguments, scale is not None, None if scale is None else arguments[0])
+    return find(TracedUpdate.of(update, *arguments, with_totals), unscaled=scale is not None)
 
 
 def _changes_nothing(arguments: tuple[Any, Any, Any], extra: dict[str, Any]) -> bool:
     """Outside ``jit`` nothing can be donated, so the pass is only for rounding and loss scales."""
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments))
-    half = any(param.dtype in HALF_TYPES for param in match.arrays_in(arguments[2]))
+    half = any(param.dtype in HALF_TYPES for param in arrays_in(arguments[2]))
     return not (traced or half or extra.get("loss_scale") is not None)

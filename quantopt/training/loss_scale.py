@@ -12,8 +12,8 @@ from jax.tree_util import KeyPath
 from quantopt._engine import checks, links
 from quantopt._engine.moments import widened
 from quantopt._fusion import facts, gradients, origins
-from quantopt._fusion.match import UpdateFunction, arrays_in
-from quantopt._trees import Flat, as_float_array, leaf_name, with_dtype_of
+from quantopt._fusion.traced import UpdateFunction
+from quantopt._trees import Flat, arrays_in, as_float_array, leaf_name, with_dtype_of
 
 
 class _Unscaled(NamedTuple):

@@ -11,7 +11,7 @@ import optax
 from jax.tree_util import KeyPath
 
 from quantopt._engine import links, placement
-from quantopt._fusion.rounding import Rounding, round_update
+from quantopt._fusion.rounding import Rounder, Rounding
 from quantopt._trees import Flat, leaf_name
 from quantopt.rounding import is_half
 
@@ -50,7 +50,7 @@ def _step_leaf(
             f"{leaf_name(path)} is {param.dtype}{list(param.shape)}, but its correction is "
             f"{found}. Cast the weights first, and then call init."
         )
-    new = round_update(path, Rounding.MASTER_WEIGHTS, update, param, count, old)
+    new = Rounder().round(path, Rounding.MASTER_WEIGHTS, update, param, count, old)
     return new.update, new.correction
 
 

@@ -6,25 +6,27 @@ import optax
 import pytest
 
 import quantopt
-from quantopt._fusion import match
+from quantopt._fusion import facts
+from quantopt._fusion.emit import emission
+from quantopt._fusion.jaxprs import Graph
+from quantopt._fusion.plan import find
 from quantopt._fusion.primitive import operation_of
-from quantopt._fusion.rewrite import Rewrite
 from quantopt._fusion.rounding import Rounding
+from quantopt._fusion.traced import TracedUpdate
 
 PARAMS = jnp.ones(4096, jnp.bfloat16)
 SGD, CLIP = quantopt.sgd8bit(0.1, 0.9), quantopt.clip_by_global_norm(1.0)
 ROUND, MASTER = quantopt.round_stochastically(), quantopt.master_weights()
 
 
-def plan_of(*links):
+def plan_of(*links, params=PARAMS):
     tx = optax.chain(*links)
-    arguments = PARAMS, tx.init(PARAMS), PARAMS
-    return match.find(match.TracedUpdate.of(tx.update, *arguments)), arguments
+    return find(TracedUpdate.of(tx.update, params, tx.init(params), params))
 
 
 def operations(jaxpr):
     """Prints our equations that are needed for a jaxpr's results."""
-    needed = match.Graph(jaxpr).needed_for(jaxpr.outvars)
+    needed = Graph(jaxpr).needed_for(jaxpr.outvars)
     ops = [operation_of(eqn) for eqn in jaxpr.eqns if not needed.isdisjoint(eqn.outvars)]
 
     def printed(op):
@@ -41,8 +43,17 @@ def operations(jaxpr):
         ((SGD,), ["Step param OPTIMIZER"]),
         ((CLIP, SGD, ROUND), ["SumOfSquares", "Step param ROUND_STOCHASTICALLY"]),
         ((MASTER, SGD), ["Step param MASTER_WEIGHTS"]),
-        ((SGD, MASTER, optax.scale(2.0)), ["Step update", "Round param MASTER_WEIGHTS"]),
+        ((SGD, MASTER, optax.scale(2.0)), ["Step exact", "Round param MASTER_WEIGHTS"]),
         ((SGD, optax.snapshot("norm", optax.tree.norm)), ["Step exact param OPTIMIZER"]),
+        ((MASTER, CLIP, CLIP, SGD), ["SumOfSquares", "SumOfSquares", "Step param MASTER_WEIGHTS"]),
+        (
+            (CLIP, optax.GradientTransformation(SGD.init, jax.jit(SGD.update))),
+            ["SumOfSquares", "Step param OPTIMIZER"],
+        ),
+        (
+            (quantopt.accumulate(optax.chain(CLIP, SGD), 2),),
+            ["Accumulate squares update skip", "Step param OPTIMIZER skip"],
+        ),
         ((SGD, optax.set_to_zero()), ["Step"]),
         (
             (quantopt.apply_if_finite(SGD, 3), MASTER),
@@ -53,16 +64,31 @@ def operations(jaxpr):
             ["Accumulate update skip", "Step param ROUND_STOCHASTICALLY skip"],
         ),
     ],
-    ids=["alone", "round", "master first", "scaled", "read", "dropped", "finite", "accumulate"],
+    ids=[
+        "alone",
+        "round",
+        "master first",
+        "scaled",
+        "read",
+        "factors",
+        "jit",
+        "totals",
+        "dropped",
+        "finite",
+        "accumulate",
+    ],
 )
-def test_the_rewritten_update(links, expected):
-    plan, arguments = plan_of(*links)
-    rewritten = jax.make_jaxpr(lambda *given: Rewrite(plan, given).apply())(*arguments)
-    assert operations(rewritten) == expected
+def test_the_rewritten_update(links, expected, monkeypatch):
+    def rewritten(params):
+        plan = plan_of(*links, params=params)
+        monkeypatch.setattr(facts, "get", lambda *_: None)  # The plan alone must be enough.
+        return emission(plan, frozenset({"param"})).as_params()
+
+    assert operations(jax.make_jaxpr(rewritten)(PARAMS)) == expected
 
 
 def test_a_rounding_inside_a_branch_is_postponed():
-    plan, _ = plan_of(optax.apply_if_finite(optax.chain(SGD, MASTER), 3))
+    plan = plan_of(optax.apply_if_finite(optax.chain(SGD, MASTER), 3))
     (leaf,) = plan.leaves.values()
     assert leaf.step is None and leaf.request.rounding is Rounding.MASTER_WEIGHTS
     assert [type(operation_of(eqn)).__name__ for eqn in plan.postponed] in (

@@ -11,73 +11,50 @@ import jax
 import jax.numpy as jnp
 
 from quantopt._fusion import jaxprs
-from quantopt._fusion.backward.plan import AT_END, WHEN_READY, Schedule, operands_of
-from quantopt._fusion.backward.scans import LeafStep, Scanned, run_scan
+from quantopt._fusion.backward.scans import Scanned, run_scan
+from quantopt._fusion.backward.schedule import AT_END, WHEN_READY, Schedule
 from quantopt._fusion.backward.trace import BackwardPass, Stack
+from quantopt._fusion.emit import Emission
 from quantopt._fusion.gradients import Totals, totals_of
-from quantopt._fusion.history import WeightOrder
 from quantopt._fusion.jaxprs import Equation, Evaluation
-from quantopt._fusion.primitive import bind, path_of, results_of
+from quantopt._fusion.primitive import operation_of
 from quantopt._fusion.step import Accumulate
 from quantopt._fusion.stepped import Stepped
-from quantopt._fusion.stepper import with_scalar
+from quantopt._fusion.stepper import LeafStep, with_scalar
 from quantopt._fusion.streaming import Coded
-from quantopt.ops import paging
 from quantopt.ops.ordering import hold_back, is_for_cpu
 
 
-class Update(Evaluation):
-    """An evaluation of the update, some of whose steps are taken out of turn."""
+class Update(Emission):
+    """An evaluation of the update, some of whose steps are taken early."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        super().__init__(schedule.update)
-        self._pager = paging.Pager()
-
-    def prepared(self, eqn: Any) -> LeafStep:
+    def early(self, eqn: Any) -> LeafStep:
         """Returns a step with all of its operands but the gradient."""
-        atoms, tree = jax.tree.flatten(operands_of(eqn).without_grad())
-        step = eqn.params["op"]
+        step, x, path = self.prepared(eqn)
         if isinstance(step, Accumulate):  # Its update would be the whole sum, a second time.
             step = dataclasses.replace(step, wanted=step.wanted - {"update"})
-        return LeafStep(step, jax.tree.unflatten(tree, self.get(atoms)), path_of(eqn))
+        return LeafStep(step, x, path)
 
-    def step(self, eqn: Any, grad: Any, order: WeightOrder | None = None) -> Stepped:
-        """Takes a step on a whole leaf."""
-        step, x, path = self.prepared(eqn)
-        if order and "param" in step.wanted and step.target.platform == "cpu":
-            # It waits for what reads the old weight, or XLA copies that.
-            x = x._replace(scalars=order.after_readers(path, x.param, x.scalars))
-        return self._bind(eqn, LeafStep(step, x._replace(grad=grad), path))
-
-    def step_on_sum(self, eqn: Any, gathered: Stepped) -> Stepped:
-        """Takes a step whose gradient is an accumulator, as that is stored."""
-        step, x, path = self.prepared(eqn)
-        total: Any = gathered.moments[0]
-        if gathered.metas:
-            # Codes have dropped any NaN in the last micro-batch, which a plain step would show.
-            poison = jnp.where(jnp.isfinite(gathered.squares), 1.0, jnp.nan)
-            x = x._replace(scalars=with_scalar(x.scalars, "grad_scale", lambda s: s * poison))
-            total = Coded(total, *gathered.metas)
-        return self._bind(eqn, LeafStep(step, x._replace(grad=total), path))
-
-    def _bind(self, eqn: Any, leaf: LeafStep) -> Stepped:
-        step, x, path = leaf
-        waits = paging.is_on_host(x.without_grad())
-        new: Stepped = bind(step, x, self._pager.earlier if waits else (), path=path)
-        if waits:
-            self._pager.sent((new.moments, new.metas))
-        self.record(eqn, new)
+    def took(self, eqn: Any, new: Stepped) -> Stepped:
+        """Records and returns the results of such a step."""
+        is_sum = isinstance(operation_of(eqn), Accumulate)  # Only a sum of floats has readers left.
+        self.record(eqn, new._replace(update=new.moments[0]) if is_sum else new)
         return new
 
-    def record(self, eqn: Any, new: Stepped) -> None:
-        """Takes the results of a step that has been made elsewhere."""
-        if isinstance(
-            eqn.params["op"], Accumulate
-        ):  # Only a sum of floats on the device has any readers left.
-            new = new._replace(update=new.moments[0])
-        for variables, values in zip(results_of(eqn), new, strict=True):
-            pairs = zip(jax.tree.leaves(variables), jax.tree.leaves(values), strict=False)
-            self.values.update(pairs)
+    def step(self, eqn: Any, grad: Any, factor: Any = None) -> Stepped:
+        """Takes a step on a whole leaf, whose gradient is ``grad`` times any ``factor``."""
+        step, x, path = self.early(eqn)
+        if factor is not None:
+            x = x._replace(scalars=with_scalar(x.scalars, "grad_scale", lambda s: s * factor))
+        return self.took(eqn, self.stepper(LeafStep(step, x._replace(grad=grad), path)))
+
+    def step_on_sum(self, eqn: Any, accumulated: Stepped) -> Stepped:
+        """Takes a step whose gradient is an accumulator, as that is stored."""
+        if not accumulated.metas:
+            return self.step(eqn, accumulated.moments[0])
+        # Codes have dropped any NaN in the last micro-batch, which a plain step would show.
+        poison = jnp.where(jnp.isfinite(accumulated.squares), 1.0, jnp.nan)
+        return self.step(eqn, Coded(*accumulated.moments, *accumulated.metas), poison)
 
 
 class Pass:
@@ -136,10 +113,10 @@ class LastPass(Pass):
         self._unawaited: list[Stepped] = []
         self.stepped: dict[int, Stepped] = {}
 
-    def step_the_rest(self, grads: list[Any], order: WeightOrder) -> None:
+    def step_the_rest(self, grads: list[Any]) -> None:
         """Steps the leaves whose gradients came last. On a CPU that is all but the stacks."""
         for _, n in self._due:
-            self.stepped[n] = self._update.step(self._routes[n].first, grads[n], order)
+            self.stepped[n] = self._update.step(self._routes[n].first, grads[n])
 
     def _apply(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         place = self._backward.place_of(eqn)
@@ -169,10 +146,7 @@ class LastPass(Pass):
 
     def _scan(self, stacks: dict[int, Stack], operands: list[Any]) -> Scanned:
         firsts = {n: self._routes[n].first for n in stacks if self._routes[n].first}
-        scanned = run_scan(
-            stacks, {n: self._update.prepared(e) for n, e in firsts.items()}, operands
-        )
+        scanned = run_scan(stacks, {n: self._update.early(e) for n, e in firsts.items()}, operands)
         for n, new in scanned.stepped.items():
-            self.stepped[n] = new
-            self._update.record(firsts[n], new)
+            self.stepped[n] = self._update.took(firsts[n], new)
         return scanned

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import optax
 
 from quantopt._fusion.backward.passes import LastPass, Pass, Update
-from quantopt._fusion.backward.plan import Schedule, operands_of
+from quantopt._fusion.backward.schedule import Schedule
 from quantopt._fusion.history import WeightOrder
 from quantopt._fusion.jaxprs import Evaluation
+from quantopt._fusion.stepper import Stepper
 from quantopt.ops.ordering import hold_back
 
 
@@ -25,8 +26,8 @@ class Outcome(NamedTuple):
     update_norm: jax.Array | None
 
 
-def run(schedule: Schedule, params: optax.Params) -> Outcome:
-    """Makes one train step.
+def run(schedule: Schedule, params: optax.Params, measures: bool) -> Outcome:
+    """Makes one train step, and finds the norm of its updates if it ``measures``.
 
     1. Any average of the weights is stepped, and the forward pass is run.
     2. If the first steps need the gradients' totals, a backward pass keeps nothing but those.
@@ -36,29 +37,32 @@ def run(schedule: Schedule, params: optax.Params) -> Outcome:
     """
     backward, routes, count = schedule.backward, schedule.routes, len(schedule.routes)
     model = Evaluation(backward.graph, jax.tree.leaves(params))
-    update, inputs = Update(schedule), schedule.update.jaxpr.invars
+    plan, wanted = schedule.plan, frozenset({"param", "squares"} if measures else {"param"})
+    update = Update(plan, wanted, Stepper(state=plan.traced.arguments[1]))
+    known = jax.tree.leaves(list(plan.traced.totals.values()))
 
-    averages = [update.step(e, *update.get([operands_of(e).grad])) for e in schedule.averages]
+    averages = [update.step(e, update.get(plan.graph.inputs[e][0])) for e in schedule.averages]
     values = model.get(backward.graph.jaxpr.outvars[count:], backward.forward_effects)
     # If a step could come before any of these has read its weight, XLA would copy that weight.
     seed, totals = hold_back(jnp.ones((), jnp.float32), (averages, values[0])), None
     if schedule.passes == 2:
         totals = Pass(backward, model, schedule.stacks).run(seed)[1]
-        update.values.update(zip(inputs[count:], jax.tree.leaves(totals), strict=True))
+        update.values.update(zip(known, jax.tree.leaves(totals), strict=True))
         # This is 1, but the compiler cannot tell, so it neither merges nor overlaps the passes.
         seed = jnp.where(sum(each.squares for each in totals) < 0, 0 * seed, seed)
 
     last = LastPass(schedule, model, update)
     grads, found = last.run(seed)
-    last.step_the_rest(grads, WeightOrder(jax.tree.unflatten(jax.tree.structure(params), grads)))
+    update.stepper.order = WeightOrder(jax.tree.unflatten(jax.tree.structure(params), grads))
+    last.step_the_rest(grads)
     totals = totals or found
-    update.values.update(zip(inputs, [*grads, *jax.tree.leaves(totals)], strict=True))
+    update.values.update(zip(plan.traced.grads.values(), grads, strict=True))
+    update.values.update(zip(known, jax.tree.leaves(totals), strict=True))
     for n, route in enumerate(routes):
         if route.second:
             update.step_on_sum(route.second, last.stepped[n])
 
-    results = update.finish(schedule.update.jaxpr.outvars)
-    params, state, update_norm = jax.tree.unflatten(schedule.out_tree, results)
+    params, state, update_norm = update.as_params()
     grad_norm = jnp.sqrt(sum((each.squares for each in totals), jnp.float32(0)))
     return Outcome(
         params, state, jax.tree.unflatten(backward.values, values), grad_norm, update_norm

@@ -9,25 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.tree_util import KeyPath
 
 from quantopt._fusion import streaming
 from quantopt._fusion.backward.trace import Stack, counts_of, order_of
 from quantopt._fusion.gradients import Totals, totals_of
 from quantopt._fusion.primitive import bind
-from quantopt._fusion.step import Kernel
 from quantopt._fusion.stepped import Stepped
+from quantopt._fusion.stepper import LeafStep
 from quantopt.ops import paging
-from quantopt.ops.operands import Operands
 from quantopt.ops.ordering import barrier, hold_back
-
-
-class LeafStep(NamedTuple):
-    """A leaf's step, the operands of the whole leaf but for its gradient, and its path."""
-
-    step: Kernel
-    x: Operands
-    path: KeyPath
 
 
 class Scanned(NamedTuple):
@@ -43,8 +33,8 @@ def run_scan(stacks: dict[int, Stack], steps: dict[int, LeafStep], operands: lis
 
     Args:
         stacks: By leaf, those of one scan.
-        steps: The leaves among them that are also stepped. Their arrays ride in the carry, where
-            XLA updates them in place.
+        steps: The leaves among them that are also stepped, with no gradient yet. Their arrays go
+            in the carry, where XLA updates them in place.
         operands: The scan's.
     """
     scan = next(iter(stacks.values())).scan
@@ -97,7 +87,7 @@ def run_scan(stacks: dict[int, Stack], steps: dict[int, LeafStep], operands: lis
     for leaf, (squares, finite) in found.items():
         squares, finite = jax.tree.map(jnp.sum, squares), jax.tree.map(jnp.all, finite)
         stepped[leaf] = stepped[leaf]._replace(squares=squares, finite=finite)
-    totals = {leaf: each.joined() for leaf, each in parts.items()}
+    totals = {leaf: Totals(each.squares.sum(), each.finite.all()) for leaf, each in parts.items()}
     return Scanned([*state, *stacked], totals, stepped)
 
 

@@ -1,0 +1,169 @@
+"""The second half of the pass: evaluates a traced update as its plan says.
+
+It emits our operations again, so passes nest: an outer wrapper plans what an inner one has emitted.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.extend import core
+from jax.tree_util import KeyPath
+
+from quantopt._fusion import gradients, jaxprs
+from quantopt._fusion.jaxprs import Equation, Evaluation, Graph
+from quantopt._fusion.plan import Plan
+from quantopt._fusion.primitive import bind, operands_of, operation_of, path_of, results_of
+from quantopt._fusion.rounding import AfterMaster, Round, with_update_dtype
+from quantopt._fusion.step import Kernel, update_dtype
+from quantopt._fusion.stepped import Stepped
+from quantopt._fusion.stepper import LeafStep, Stepper
+from quantopt._trees import Flat, apply_updates
+
+
+class Emission(Evaluation):
+    """Computes a plan's variables when they are asked for, with its roundings left for the end.
+
+    Args:
+        plan: The plan.
+        wanted: The results to ask of whatever finishes a leaf.
+        stepper: Emits the kernels.
+        side: A side of one of the update's branches and its inputs, to evaluate only that.
+    """
+
+    def __init__(
+        self, plan: Plan, wanted: frozenset[str], stepper: Stepper, side: Sequence[Any] = ()
+    ) -> None:
+        graph = Graph(side[0], plan.inputs_of) if side else plan.graph
+        super().__init__(graph, side[1:] if side else plan.traced.inputs, self._apply)
+        self.plan, self.stepper, self._wanted = plan, stepper, wanted
+        self._finished: dict[KeyPath, Stepped] = {}
+
+    def outputs(self) -> list[Any]:
+        """Runs the whole chain, and returns the values of ``plan.outputs``."""
+        return self.finish(self.plan.outputs, self.plan.finals)
+
+    def as_updates(self, outputs: list[Any], narrow: Any = None) -> tuple[optax.Updates, Any]:
+        """Returns the updates and the new state.
+
+        Args:
+            outputs: What :meth:`outputs` has returned.
+            narrow: The gradients as they were before a wrapper widened them, if it did. The updates
+                get the dtypes that go with these, since ``optax.apply_if_finite`` demands that.
+        """
+        traced, (leaves, state) = self.plan.traced, self._rounded(outputs)
+        grads, params = (Flat.of(tree).by_path() for tree in (narrow, traced.arguments[2]))
+
+        def cast(path: KeyPath, new: Stepped) -> jax.Array:
+            dtype = jaxprs.dtype_of(traced.updates[path])
+            if hasattr(grads.get(path), "dtype") and hasattr(params.get(path), "dtype"):
+                dtype = update_dtype(*map(jax.typeof, (grads[path], params[path])))
+            return with_update_dtype(new, dtype, params.get(path))
+
+        return traced.out_tree.children()[0].unflatten(map(cast, leaves, leaves.values())), state
+
+    def as_params(self) -> tuple[optax.Params, optax.OptState, jax.Array | None]:
+        """Returns the new parameters, the new state and, if wanted, the exact updates' norm."""
+        traced, (leaves, state) = self.plan.traced, self._rounded(self.outputs())
+        stepped = {path: new.param for path, new in leaves.items() if new.param is not None}
+        updates = (0 if new.update is None else new.update for new in leaves.values())
+        updates = traced.out_tree.children()[0].unflatten(updates)
+        squares = (
+            gradients.sum_of_squares(new.update) if new.squares is None else new.squares
+            for new in leaves.values()
+        )
+        norm = jnp.sqrt(sum(squares, jnp.float32(0))) if "squares" in self._wanted else None
+        return apply_updates(traced.arguments[2], updates, stepped), state, norm
+
+    def prepared(self, eqn: Equation, grad: Any = None) -> LeafStep:
+        """Returns a kernel's step as planned. ``grad`` is its gradient's source, if known yet."""
+        plan, step, x = self.plan, operation_of(eqn), operands_of(eqn)[0]
+        assert isinstance(step, Kernel)
+        wanted, changes = plan.read(eqn), dict[str, Any]()
+        if eqn in plan.finals:
+            # Its update goes to the end of the chain, so other readers get the exact one.
+            wanted = self._wanted | {"exact" if name == "update" else name for name in wanted}
+            x, changes = x._replace(correction=None), {"rounding": None}
+            if request := plan.leaves[plan.finals[eqn]].request:
+                x = x._replace(correction=request.correction)
+                changes = {"rounding": request.rounding, "lands": request.lands}
+                wanted |= {"exact"} if "update" in wanted and request.lands else set()
+        elif eqn in plan.postponed and "param" in wanted:
+            changes = {"lands": False}  # A transformation that adds the update gets a rounded sum.
+        elif eqn in plan.postponed:
+            x, changes = x._replace(correction=None), {"rounding": None}
+        step = dataclasses.replace(step, wanted=wanted, **changes)
+        factors, x = self.get((plan.gradient(x.grad).factors, x.without_grad()))
+        return self.stepper.prepared(path_of(eqn), step, x._replace(grad=grad), factors)
+
+    def record(self, eqn: Equation, new: Stepped) -> list[Any]:
+        """Takes a step's results, and returns a value for each output of its equation."""
+        if eqn in self.plan.finals:
+            self._finished[self.plan.finals[eqn]], new = new, new._replace(update=new.exact)
+        if eqn in self.plan.postponed:  # Only the final rounding writes a correction.
+            new = new._replace(correction=self.get(operands_of(eqn)[0].correction))
+        pairs = zip(new[2:], results_of(eqn)[2:], strict=True)
+        values = [*new.moments, *new.metas, *(value for value, var in pairs if var is not None)]
+        self.values.update(zip(eqn.outvars, values, strict=True))
+        self.done.add(eqn)
+        return values
+
+    def _apply(self, eqn: Equation, inputs: list[Any]) -> Sequence[Any]:
+        """Emits one equation. ``inputs`` are the values of ``plan.inputs_of(eqn)``."""
+        plan = self.plan
+        match operation_of(eqn):
+            case Kernel():
+                return self.record(eqn, self.stepper(self.prepared(eqn, grad=inputs[0])))
+            case gradients.Scale(dtype):
+                return [gradients.scale(inputs[0], math.prod(inputs[2:], start=inputs[1]), dtype)]
+            case gradients.SumOfSquares() as op:
+                squares = (
+                    inputs[0] if plan.measured(eqn.invars[0], op.total)[1] else bind(op, inputs[0])
+                )
+                return [math.prod((factor * factor for factor in inputs[1:]), start=squares)]
+            case gradients.AllFinite() as op:  # A known verdict is a boolean among its inputs.
+                known = [x for x in inputs if jax.typeof(x).dtype == bool]
+                rest = {id(x): x for x in inputs if jax.typeof(x).dtype != bool}
+                return [jnp.stack([bind(op, list(rest.values())), *known]).all()]
+            case gradients.OwnLossScale() if plan.unscaled:
+                return [jnp.ones_like(inputs[0])]
+            case AfterMaster() if eqn in plan.postponed:
+                return inputs[:1]
+            case Round() as op if eqn in plan.postponed:
+                (x,), new = self.get(operands_of(eqn)), Stepped()
+                if "param" in plan.read(eqn):
+                    new = bind(dataclasses.replace(op, wanted=frozenset({"param"})), x)
+                return self.record(eqn, new._replace(update=x.update))
+        if jaxprs.is_branch(eqn) and jaxprs.holds(eqn, "quantopt"):
+            return jaxprs.run_branch(eqn, inputs, self._side)
+        return jaxprs.rebind(eqn, inputs)
+
+    def _side(self, jaxpr: core.ClosedJaxpr, *inputs: Any) -> list[Any]:
+        return Emission(self.plan, self._wanted, Stepper(), (jaxpr, *inputs)).finish(jaxpr.outvars)
+
+    def _rounded(self, outputs: list[Any]) -> tuple[dict[KeyPath, Stepped], optax.OptState]:
+        """Rounds each leaf that no kernel has finished. Returns every leaf, and the new state."""
+        plan, traced, values, leaves = self.plan, self.plan.traced, iter(outputs), {}
+        for path, (step, request) in plan.leaves.items():
+            leaves[path] = self._finished[path] if step else Stepped(update=next(values))
+            if request and not step:
+                x = self.get((traced.params[path], request.step_count, request.correction))
+                op = Round(rounding=request.rounding, lands=request.lands, wanted=self._wanted)
+                leaves[path] = self.stepper.rounder.apply(request.path, op, leaves[path].update, *x)
+        state = [
+            leaves[plan.corrections[i]].correction if i in plan.corrections else next(values)
+            for i in range(len(traced.new_state))
+        ]
+        return leaves, traced.out_tree.children()[1].unflatten(state)
+
+
+def emission(plan: Plan, wanted: frozenset[str], skip: Any = None, state: Any = None) -> Emission:
+    """Starts to evaluate a plan. See :class:`Stepper` for ``skip`` and ``state``."""
+    grads, own_state, _ = plan.traced.arguments
+    return Emission(plan, wanted, Stepper(grads, skip, own_state if state is None else state))
