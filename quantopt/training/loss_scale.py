@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,9 @@ from jax.tree_util import KeyPath
 
 from quantopt._engine import checks, links
 from quantopt._engine.moments import widened
-from quantopt._fusion import facts, gradients, origins
+from quantopt._fusion import gradients, origins
 from quantopt._fusion.traced import UpdateFunction
-from quantopt._trees import Flat, arrays_in, as_float_array, leaf_name, with_dtype_of
-
-
-class _Unscaled(NamedTuple):
-    """The fact that an update comes from a wrapper that has taken the scale off."""
+from quantopt._trees import Flat, arrays_in, as_float_array, with_dtype_of
 
 
 def roomy_dtype(grad: jax.Array) -> jnp.dtype:
@@ -70,6 +66,21 @@ def on_true_gradients(tx: Any, loss_scale: Any, extra: dict[str, Any]) -> Update
     return lambda grads, state, params: update(unscaled(grads, loss_scale), state, params)
 
 
+def _check_is_first(name: str) -> None:
+    """Raises if another transformation has had the scaled gradients, or has unscaled them.
+
+    Optax tells a transformation nothing of those around it, so this looks at its callers.
+    """
+    for caller, frame in origins.optax_callers():
+        # A chain collects the states of the transformations that it has run.
+        is_later = caller.endswith("chain") and frame.f_locals.get("new_state", True)
+        if is_later or caller == "optax.MultiSteps":
+            raise links.LossScaleError(
+                f"loss_scale reached quantopt's {name}, but {caller} has already worked on the "
+                "scaled gradients. Wrap the whole chain in quantopt.in_place."
+            )
+
+
 def wrapper(name: str, init: Any, update: links.Update) -> optax.GradientTransformationExtraArgs:
     """Like ``links.link``, for an ``update`` that takes ``loss_scale`` off for all inside it."""
     update = links.before_rounding(name, update)
@@ -77,18 +88,9 @@ def wrapper(name: str, init: Any, update: links.Update) -> optax.GradientTransfo
     def once(
         updates: optax.Updates, state: optax.OptState, params: Any = None, **extra: Any
     ) -> tuple[optax.Updates, optax.OptState]:
-        scaled = extra.get("loss_scale") is not None
-        for path, grad in Flat.of(updates).by_path().items() if scaled else ():
-            if facts.get(grad, _Unscaled) is not None:
-                raise links.LossScaleError(
-                    f"loss_scale reached quantopt's {name}, but an earlier link of its chain has "
-                    f"taken it off {leaf_name(path)}. Wrap the whole chain in quantopt.in_place."
-                )
+        if extra.get("loss_scale") is not None:
+            _check_is_first(name)
         with origins.scope(name):
-            updates, state = update(updates, state, params, **extra)
-        for leaf in jax.tree.leaves(updates) if scaled else ():
-            if isinstance(leaf, jax.Array):
-                facts.add(leaf, _Unscaled())
-        return updates, state
+            return update(updates, state, params, **extra)
 
     return optax.GradientTransformationExtraArgs(init, once)

@@ -24,6 +24,12 @@ CHAINS = {
     "Optax's clipping": optax.chain(optax.clip_by_global_norm(1.0), SGD),
     "two of ours": optax.chain(quantopt.rmsprop8bit(0.01), quantopt.trace(0.9, codec="8bit")),
     "two wrappers": optax.chain(quantopt.accumulate(SGD, 1), quantopt.in_place(SGD)),
+    "before a wrapper": optax.chain(optax.clip(1.0), quantopt.accumulate(SGD, 1)),
+    "between wrappers": optax.named_chain(
+        ("a", quantopt.in_place(SGD)), ("b", optax.scale(2.0)), ("c", quantopt.in_place(SGD))
+    ),
+    "MultiSteps": optax.MultiSteps(quantopt.in_place(SGD), 1),
+    "taken off first": optax.chain(quantopt.in_place(SGD), optax.clip(0.01)),
     "a rule for skipping": quantopt.accumulate(SGD, 1, should_skip_update_fn=too_large),
 }
 
@@ -38,7 +44,7 @@ def test_the_step_is_the_unscaled_one_or_refused(name, wrap):
     tx, expected = CHAINS[name], update(CHAINS[name])
     assert np.abs(expected).max() > 0
     assert_close(update(quantopt.in_place(tx), 1024.0), expected, 1e-5)
-    if name == "a rule for skipping":
+    if name in ("a rule for skipping", "taken off first"):
         assert_close(update(tx, 1024.0), expected, 1e-5)
     else:
         with pytest.raises(ValueError, match=r"loss_scale reached.*quantopt\.in_place"):
