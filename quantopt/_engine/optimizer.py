@@ -13,7 +13,7 @@ import optax
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
-from quantopt._engine import boxes, casts, inputs, links, owners, placement
+from quantopt._engine import boxes, casts, inputs, owners, placement
 from quantopt._engine.scalars import RateAndDecay
 from quantopt._engine.storage import LeafStorage, Storage, encode_moments
 from quantopt._fusion.gradients import as_product
@@ -46,7 +46,8 @@ class FusedOptimizer:
         optax_state: The class of the Optax state whose moments mean the same, if there is one.
         variant: What it writes in its state's ``format``.
         only_moments: It only keeps its moments, and returns ``None`` for each update.
-        rounds: Its updates land on a 16-bit parameter's neighbours, with the right mean.
+        rounds: A 16-bit parameter plus its update is rounded stochastically.
+        lands: Its updates are rounded for that, which a direction with no learning rate cannot be.
     """
 
     rule: Rule
@@ -58,13 +59,10 @@ class FusedOptimizer:
     variant: Variant = Variant.UNSAID
     only_moments: bool = False
     rounds: bool = False
+    lands: bool = True
 
     def __post_init__(self) -> None:
         backends.check_name(self.backend)
-
-    def transformation(self, name: str) -> optax.GradientTransformationExtraArgs:
-        """Returns this stage by itself, as the transformation that is called ``name``."""
-        return links.link(name, self.init, self.update)
 
     @property
     def has_rate(self) -> bool:
@@ -234,8 +232,11 @@ class FusedOptimizer:
         is_half = x.param is not None and x.param.dtype in HALF_TYPES
         rounding = Rounding.OPTIMIZER if self.rounds and is_half else None
         wanted = frozenset({"update"}) if x.param is None else usual_results(x.grad, x.scalars)
-        wanted = frozenset() if self.only_moments else wanted | {"exact"} if rounding else wanted
-        return Step(**kernel, rounds=self.rounds, rounding=rounding, wanted=wanted)
+        wanted |= {"exact"} if rounding and self.lands else set()
+        wanted = frozenset() if self.only_moments else wanted
+        return Step(
+            **kernel, rounds=self.rounds, rounding=rounding, lands=self.lands, wanted=wanted
+        )
 
 
 def _mark_as_stepped(meta: Any) -> Any:

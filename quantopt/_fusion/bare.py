@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax.extend import core
 from jax.tree_util import KeyPath
 
@@ -14,41 +12,41 @@ from quantopt._fusion.jaxprs import Equation, Graph
 from quantopt._fusion.plan import find
 from quantopt._fusion.primitive import operation_of, path_of, results_of
 from quantopt._fusion.rounding import AfterMaster, Moving, Round, Rounding
-from quantopt._fusion.traced import TracedUpdate
+from quantopt._fusion.traced import TracedUpdate, UpdateFunction
+from quantopt._trees import apply_updates
 
 
-def shortcomings(traced: TracedUpdate, scaled: bool) -> dict[KeyPath, str]:
-    """Returns, for each leaf that a bare update makes wrong or slow, the gravest reason.
+def shortcomings(update: UpdateFunction, arguments: tuple[Any, Any, Any]) -> dict[KeyPath, str]:
+    """Returns, for each leaf that a bare update makes wrong or slow, the gravest reason."""
 
-    Args:
-        traced: The bare update.
-        scaled: It was given a ``loss_scale``.
-    """
-    plan = find(traced)
-    reasons = {
-        path: "a bare update rounds it outside its kernel, which takes a copy"
-        for path, leaf in plan.leaves.items()
-        if leaf.step and leaf.request and leaf.request.rounding != leaf.step.params["op"].rounding
-    }
-    for path in plan.indirect:
-        if not plan.steps[path]:
+    def with_the_sum(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        updates, state = update(grads, state, params)
+        apply_updates(params, updates)  # This sets the switches that a train step would.
+        return updates, state
+
+    traced = TracedUpdate.of(with_the_sum, *arguments)
+    plan, reasons = find(traced), {}
+    for path, (step, request) in plan.leaves.items():
+        rounding = [eqn.params for eqn in plan.steps[path] if eqn.params["switch"]]
+        if path in plan.indirect and not plan.steps[path]:
             reasons[path] = "a wrapper moves it by the step of another array, after any rounding"
-    for update, eqn in reversed(_readers_of_rounded(Graph(traced.jaxpr), {})):
+        elif step and request and request.rounding != step.params["op"].rounding:
+            reasons[path] = "a bare update rounds it outside its kernel, which takes a copy"
+        elif rounding and not any(step or p["op"].lands or p["switch"].is_on for p in rounding):
+            reasons[path] = "its sum is outside its update's trace, so it rounds to nearest"
+    for rounded, eqn in reversed(_readers_of_rounded(Graph(traced.jaxpr), {})):
         name = origins.transformation_of(eqn)
         if isinstance(operation_of(eqn), AfterMaster):
-            reasons[update.path] = f"{eqn.params['op'].name} is refused after master_weights"
-        elif update.hidden_by and name.startswith("quantopt."):
-            reasons[update.path] = f"{update.hidden_by} hides its exact update from {name}"
+            reasons[rounded.path] = f"{eqn.params['op'].name} is refused after master_weights"
+        elif rounded.hidden_by and name.startswith("quantopt."):
+            reasons[rounded.path] = f"{rounded.hidden_by} hides its exact update from {name}"
         else:
-            reasons[update.path] = f"{name} gets its update after rounding"
-    if scaled and (first := next(_readers_of_scaled(traced), None)):
-        name = origins.transformation_of(first)
-        reasons = dict.fromkeys(traced.grads, f"{name} comes before loss_scale is taken off")
+            reasons[rounded.path] = f"{name} gets its update after rounding"
     return reasons
 
 
 class _RoundedUpdate(NamedTuple):
-    """A leaf's rounded update, and the link that has passed it on without the exact one, if any."""
+    """A leaf's rounded update, and the transformation that has passed it on without the exact one, if any."""
 
     path: KeyPath
     hidden_by: str = ""
@@ -63,7 +61,7 @@ def _readers_of_rounded(
         graph: A jaxpr.
         rounded: The variables that hold such updates. This adds those that it finds.
     """
-    found = []
+    found, needed = [], graph.needed_for(graph.jaxpr.outvars)
 
     def among(atoms: Any) -> dict[int, _RoundedUpdate]:
         return {
@@ -73,7 +71,7 @@ def _readers_of_rounded(
     def pass_on(update: _RoundedUpdate, eqn: Equation, var: core.Var) -> None:
         rounded[var] = update._replace(hidden_by=origins.transformation_of(eqn))
 
-    for eqn in graph.jaxpr.eqns:
+    for eqn in (eqn for eqn in graph.jaxpr.eqns if jaxprs.reads(eqn.outvars, needed)):
         op, given = operation_of(eqn), among(eqn.invars)
         if jaxprs.is_branch(eqn):
             for side in eqn.params["branches"]:
@@ -96,20 +94,8 @@ def _passes_on(graph: Graph, eqn: Equation) -> bool:
         return True
     casts = (graph.source(atom) for atom in eqn.invars if eqn.primitive.name == "mul")
     return any(
-        cast.primitive.name == "convert_element_type" and cast.invars[0].aval.dtype == jnp.bool_  # type: ignore[attr-defined]
+        cast.primitive.name == "convert_element_type"
+        and jaxprs.dtype_of(cast.invars[0]).kind == "b"
         for cast in casts
         if cast is not None
     )
-
-
-def _readers_of_scaled(traced: TracedUpdate) -> Iterator[Equation]:
-    """Yields others' equations that read a scaled gradient, or whose result is unscaled later."""
-    graph, grads = Graph(traced.jaxpr), jaxprs.variables(traced.grads.values())
-    ours = (eqn for eqn in graph.jaxpr.eqns if origins.is_inside_ours(eqn))
-    early = graph.needed_for(atom for eqn in ours for atom in eqn.invars) & graph.dependent_on(
-        grads
-    )
-    for eqn in graph.jaxpr.eqns:
-        is_early = jaxprs.reads(eqn.invars, grads) or jaxprs.reads(eqn.outvars, early)
-        if is_early and not origins.is_inside_ours(eqn):
-            yield eqn

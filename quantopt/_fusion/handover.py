@@ -9,9 +9,7 @@ pass says so, and it is never computed. JAX promises none of this, so it is trie
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -21,9 +19,11 @@ import optax
 from jax.interpreters import partial_eval
 
 from quantopt._fusion import facts, primitive
+from quantopt._fusion.stepped import Selective, Stepped
+from quantopt._fusion.trials import trial
 
 
-class _Sum(NamedTuple):
+class Sum(NamedTuple):
     """``old`` plus this update is ``new``: exactly if it ``lands``, or else after a cast."""
 
     old: jax.Array
@@ -37,19 +37,13 @@ class _Cast(NamedTuple):
     new: jax.Array
 
 
-def attach(update: jax.Array, old: jax.Array, new: jax.Array, lands: bool) -> None:
-    """Declares that ``optax.apply_updates(old, update)`` is ``new``.
+class OnSum(NamedTuple):
+    """``add(param, other)`` gives this parameter's rounded sum, or ``None`` for the plain one."""
 
-    Args:
-        update: A traced update.
-        old: Its parameter.
-        new: The stepped parameter.
-        lands: The sum needs no rounding, even if the update is wider than the parameter.
-    """
-    _mark(update, _Sum(old, new, lands))
+    add: Callable[[jax.Array, Any], jax.Array | None]
 
 
-def _mark(value: Any, fact: _Sum | _Cast) -> None:
+def mark(value: Any, fact: Sum | _Cast | OnSum) -> None:
     """Does nothing to a tracer whose class cannot change, since its plain sum is right too."""
     if isinstance(value, jax.core.Tracer):
         with contextlib.suppress(TypeError, AttributeError):
@@ -59,12 +53,17 @@ def _mark(value: Any, fact: _Sum | _Cast) -> None:
 
 def _add(plain: Callable[[Any, Any], jax.Array], this: Any, other: Any) -> jax.Array:
     for update, param in (this, other), (other, this):
-        if (known := facts.get(update, _Sum)) and known.old is param:
-            if update.dtype == param.dtype:
-                return known.new
-            total = known.new.astype(update.dtype) if known.lands else plain(this, other)
-            _mark(total, _Cast(known.new))
-            return total
+        if (known := facts.get(update, Sum)) and known.old is param:
+            new, lands = known.new, known.lands
+        elif (hook := facts.get(param, OnSum)) and (rounded := hook.add(param, update)) is not None:
+            new, lands = rounded, True
+        else:
+            continue
+        if (dtype := jnp.result_type(param, update)) == param.dtype:
+            return new
+        total = new.astype(dtype) if lands else plain(this, other)
+        mark(total, _Cast(new))
+        return total
     return plain(this, other)
 
 
@@ -87,47 +86,34 @@ def _with_handover(tracer: Any) -> type:
     return type(tracer)(tracer.__name__, (tracer,), {"__slots__": (), "_hands_over": 1, **members})
 
 
-@dataclasses.dataclass(frozen=True)
-class _Trial(primitive.Operation[Any, jax.Array]):
+class Trial(Selective[jax.Array]):
     """Has the two results of a step."""
 
-    writes_update: bool = True
-
-    def __call__(self, param: jax.Array) -> Any:
-        return -param if self.writes_update else None, 0 * param
-
-    def narrowed(self, used: Any) -> primitive.Operation:
-        return _Trial(bool(used[0]))
+    def __call__(self, param: jax.Array) -> Stepped:
+        return Stepped(update=-param if "update" in self.wanted else None, param=0 * param)
 
 
-def _try_it() -> None:
+TRIAL = Trial(wanted=frozenset({"update", "param"}))
+
+
+@trial(
+    "step in place through optax.apply_updates",
+    "Training goes on through plain updates, which take more time and memory. Upgrade quantopt, "
+    "or step with quantopt.apply_gradients, as 16-bit weights need if the optimizer is not last.",
+)
+def works() -> None:
     """Raises unless a handed-over update drops out of a jaxpr, and still works as an array."""
 
     def step(param: jax.Array) -> Any:
-        update, new = primitive.bind(_Trial(), param)
-        _mark(update, _Sum(param, new, True))
+        _, _, update, new, *_ = primitive.bind(TRIAL, param)
+        mark(update, Sum(param, new, True))
         return optax.apply_updates(param, update), jax.jit(jnp.negative)(2 * update), update
 
     traced: Any = jax.make_jaxpr(step)(jax.ShapeDtypeStruct((2,), jnp.float32))
-    partial_eval.dce_rules[primitive.quantopt_p] = primitive.drop_unused_results
-    left = partial_eval.dce_jaxpr(getattr(traced, "jaxpr", traced), [True, False, False])[0]
-    if list(map(primitive.operation_of, left.eqns)) != [_Trial(writes_update=False)]:
-        raise RuntimeError("the update is still computed")
-
-
-@functools.cache
-def works() -> bool:
-    """Whether this JAX allows the handover. If it does not, the first call warns."""
-    try:
-        _try_it()
-    except Exception as error:  # Whatever has changed in JAX, training must go on.
-        getattr(partial_eval, "dce_rules", {}).pop(primitive.quantopt_p, None)
-        warnings.warn(
-            f"quantopt cannot step in place through optax.apply_updates on JAX {jax.__version__} "
-            f"({error!r}). Training goes on through plain updates, which take more time and "
-            "memory. Upgrade quantopt, or step with quantopt.apply_gradients.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return False
-    return True
+    with contextlib.ExitStack() as on_failure:
+        partial_eval.dce_rules[primitive.quantopt_p] = primitive.drop_unused_results
+        on_failure.callback(partial_eval.dce_rules.pop, primitive.quantopt_p)
+        left = partial_eval.dce_jaxpr(getattr(traced, "jaxpr", traced), [True, False, False])[0]
+        if list(map(primitive.operation_of, left.eqns)) != [Trial(wanted=frozenset({"param"}))]:
+            raise RuntimeError("the update is still computed")
+        on_failure.pop_all()

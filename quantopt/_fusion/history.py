@@ -16,10 +16,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import KeyPath
 
-from quantopt._fusion import facts
-from quantopt._fusion.gradients import as_product, scale
+from quantopt._fusion.gradients import as_product
 from quantopt._fusion.jaxprs import VIEWS
-from quantopt._fusion.rounding import Rounded
 from quantopt._trees import Flat
 from quantopt.ops import paging
 from quantopt.ops.ordering import after, is_for_cpu
@@ -32,31 +30,26 @@ _INDIVISIBLE = ("scan", "while", "cond")  # XLA gives all their results at once.
 
 def is_computed(grad: jax.Array) -> bool:
     """Whether a gradient is computed in this trace, so that its memory is free after its step."""
-    return _equation(grad) is not None
+    return equation_of(grad) is not None
 
 
-def _equation(value: Any) -> Any:
+def equation_of(value: Any) -> Any:
+    """Returns the equation that has computed a tracer, or ``None``."""
     eqn = getattr(value, "parent", None)
     return eqn if hasattr(eqn, "in_tracers") and hasattr(eqn, "primitive") else None
 
 
-def after_all(earlier: Sequence[Any], grads: Any) -> Any:
-    """Returns the gradients, with a factor that makes their steps wait for all of ``earlier``."""
+def after_all(earlier: Sequence[Any]) -> jax.Array | None:
+    """Returns a 1 that depends on the large arrays in ``earlier``, if a CPU needs that."""
     signals = [
         _sample(x)
         for x in earlier
         if isinstance(x, jax.core.Tracer) and x.size >= _SMALL and not varying_axes(x)
     ]
     if not signals or not is_for_cpu():
-        return grads
+        return None
     total = jnp.stack(signals)
-    one = after([total], jnp.ones_like(total, shape=()))
-
-    def waiting(grad: Any) -> Any:
-        is_float = isinstance(grad, jax.Array) and jnp.issubdtype(grad.dtype, jnp.floating)
-        return scale(grad, one) if is_float and not facts.get(grad, Rounded) else grad
-
-    return jax.tree.map(waiting, grads)
+    return after([total], jnp.ones_like(total, shape=()))
 
 
 class WeightOrder:
@@ -77,6 +70,7 @@ class WeightOrder:
     def _found(self) -> tuple[dict[KeyPath, int], _Readers]:
         flat = Flat.of(self._grads)
         needs = [(*as_product(grad), self._shared) for grad in flat.leaves]
+        needs = needs if len(needs) > 1 else []  # A lone step depends on all that we could find.
         return {path: i for i, path in enumerate(flat.paths)}, _Readers(needs)
 
     def after_readers(self, path: KeyPath, weight: Any, operand: jax.Array) -> jax.Array:
@@ -116,7 +110,7 @@ class _Readers:
                     self._readers[id(_behind_views(operand))].append(eqn)
 
     def _reach(self, value: Any, steps: int) -> None:
-        if (eqn := _equation(value)) is not None:
+        if (eqn := equation_of(value)) is not None:
             self._waiting[id(value)] |= steps
             self._waiting[id(eqn)] |= steps
             self._results[id(eqn)][id(value)] = value
@@ -154,19 +148,19 @@ def _sample(value: jax.Array) -> jax.Array:
 
 
 def _behind_views(value: Any) -> Any:
-    while (eqn := _equation(value)) is not None and eqn.primitive.name in _VIEWS:
+    while (eqn := equation_of(value)) is not None and eqn.primitive.name in _VIEWS:
         value = eqn.in_tracers[0]
     return value
 
 
 def _latest_first(values: Sequence[Any]) -> list[Any]:
     """Returns the equations that ``values`` come from, each before those that it reads from."""
-    order, seen, stack = [], set(), [(_equation(value), False) for value in values]
+    order, seen, stack = [], set(), [(equation_of(value), False) for value in values]
     while stack:
         eqn, is_done = stack.pop()
         if is_done:
             order.append(eqn)
         elif eqn is not None and id(eqn) not in seen:
             seen.add(id(eqn))
-            stack += [(eqn, True), *((_equation(operand), False) for operand in eqn.in_tracers)]
+            stack += [(eqn, True), *((equation_of(operand), False) for operand in eqn.in_tracers)]
     return order[::-1]

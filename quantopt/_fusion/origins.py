@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 import re
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import optax
 
-from quantopt._fusion import handover
 from quantopt._fusion.jaxprs import Equation
 
 _OURS = f"{Path(__file__).parents[1]}{os.sep}"
+_SUMS = tuple(f"_fusion{os.sep}{name}.py" for name in ("handover", "at_sum"))  # They act as "+".
 _OPTAX, _JAX = (f"{Path(module.__file__ or '').parent}{os.sep}" for module in (optax, jax))
 
 
@@ -22,25 +24,31 @@ def scope(name: str) -> Any:
     return jax.named_scope(f"quantopt.{name}")
 
 
-def is_inside_ours(eqn: Equation) -> bool:
-    """Whether one of our transformations emitted this, or something that it wraps."""
-    return bool(_scopes(eqn))
-
-
 def transformation_of(eqn: Equation) -> str:
     """Returns a name such as ``"optax.scale"``, from the innermost update function on the stack."""
     for frame in getattr(eqn.source_info.traceback, "frames", ()):
-        if frame.file_name == handover.__file__:  # It stands in for a plain sum.
+        if frame.file_name.endswith(_SUMS):
             continue
         if frame.file_name.startswith(_OURS):
             return _scopes(eqn)[-1] if _scopes(eqn) else "a transformation"
-        owner, _, inner = frame.function_name.partition(".")
-        if frame.file_name.startswith(_OPTAX):
-            if "update" in inner and not owner.startswith(("_", "tree")):
-                return f"optax.{owner}"
-        elif "update" in frame.function_name and not frame.file_name.startswith(_JAX):
-            return owner
+        if name := _optax_name(frame.file_name, frame.function_name):
+            return name
+        if "update" in frame.function_name and not frame.file_name.startswith((_OPTAX, _JAX)):
+            return frame.function_name.partition(".")[0]
     return "a transformation"
+
+
+def optax_callers() -> Iterator[tuple[str, Any]]:
+    """Yields the name and the frame of each Optax transformation whose update is running."""
+    for frame, _ in traceback.walk_stack(None):
+        if name := _optax_name(frame.f_code.co_filename, frame.f_code.co_qualname):
+            yield name, frame
+
+
+def _optax_name(file: str, function: str) -> str | None:
+    owner, _, inner = function.partition(".")
+    is_update = file.startswith(_OPTAX) and "update" in inner
+    return f"optax.{owner}" if is_update and not owner.startswith(("_", "tree")) else None
 
 
 def _scopes(eqn: Equation) -> list[str]:

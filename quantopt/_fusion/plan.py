@@ -48,8 +48,8 @@ class Request(NamedTuple):
     rounding: Rounding
     path: KeyPath
     step_count: Atom
-    correction: core.Var | None = None
-    lands: bool = True
+    correction: core.Var | None
+    lands: bool
 
 
 class LeafPlan(NamedTuple):
@@ -172,7 +172,9 @@ class Plan:
         return Blocker(Reason.UPDATE_CHANGED if self.read(steps[-1]) else Reason.UPDATE_DROPPED)
 
 
-def find(traced: TracedUpdate, in_kernels: bool = True, unscaled: bool = False) -> Plan:
+def find(
+    traced: TracedUpdate, in_kernels: bool = True, unscaled: bool = False, is_whole: bool = False
+) -> Plan:
     """Plans an update.
 
     1. It collects each parameter's roundings, wherever they stand, and keeps the greatest.
@@ -184,9 +186,11 @@ def find(traced: TracedUpdate, in_kernels: bool = True, unscaled: bool = False) 
         traced: The update.
         in_kernels: ``False`` if it is to run in a branch, from which no weight can be handed over.
         unscaled: See :class:`Plan`.
+        is_whole: Whether this is the whole chain, so that even Optax's learning rate is in it.
     """
     graph = Graph(traced.jaxpr)
     requests, postponed, indirect = _roundings(traced, graph)
+    requests = {path: r._replace(lands=r.lands or is_whole) for path, r in requests.items()}
     leaves = {
         path: LeafPlan(
             _last_step(graph, update, traced.params.get(path), postponed) if in_kernels else None,
@@ -247,8 +251,10 @@ def _roundings(
     causes = graph.needed_for(traced.updates[path] for path in indirect)
     of_others = [each for each in of_others if jaxprs.reads(each[0].outvars, causes)]
     postponed |= {eqn for _, eqn, _ in of_others if eqn.params["op"].rounding}
+    lands = any(eqn.params["op"].lands for _, eqn, _ in of_others)
     for path in indirect:
-        requests.setdefault(path, Request(Rounding.OPTIMIZER, path, of_others[0][2].step_count))
+        count = of_others[0][2].step_count
+        requests.setdefault(path, Request(Rounding.OPTIMIZER, path, count, None, lands))
 
     moved |= graph.dependent_on(rounded)  # A leaf that a later transformation freezes needs none.
     kept = {path: r for path, r in requests.items() if variable(traced.updates[path]) in moved}

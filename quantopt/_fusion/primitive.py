@@ -39,6 +39,10 @@ class Operation(Generic[Result, *Args]):
         """
         return self
 
+    def switched(self) -> Operation:
+        """Returns what it becomes once its equation's :class:`Switch` is on."""
+        return self
+
     @property
     def may_use_host(self) -> bool:
         """Whether it belongs to a program that may keep arrays in host memory."""
@@ -48,16 +52,31 @@ class Operation(Generic[Result, *Args]):
         """Raises if this must not run as it stands, because only a pass could make it right."""
 
 
-def bind(op: Operation[Result, *Args], *operands: *Args, path: KeyPath = ()) -> Result:
+@dataclasses.dataclass(eq=False)
+class Switch:
+    """Changes an equation after it has been traced. It is on if it or its parent is set."""
+
+    parent: Switch | None = None
+    is_set: bool = False
+
+    @property
+    def is_on(self) -> bool:
+        return self.is_set or (self.parent is not None and self.parent.is_on)
+
+
+def bind(
+    op: Operation[Result, *Args], *operands: *Args, path: KeyPath = (), switch: Switch | None = None
+) -> Result:
     """Returns ``op(*operands)``, as one equation. ``path`` is the leaf that it belongs to."""
     arrays, in_tree = jax.tree.flatten(operands)
     params = _params(op, in_tree, list(map(jax.typeof, arrays)))
-    return jax.tree.unflatten(params["out_tree"], quantopt_p.bind(*arrays, **params, path=path))
+    results = quantopt_p.bind(*arrays, **params, path=path, switch=switch)
+    return jax.tree.unflatten(params["out_tree"], results)
 
 
 def operation_of(eqn: core.JaxprEqn | None) -> Operation | None:
     """Returns an equation's operation, if it is one of ours."""
-    return eqn.params["op"] if eqn is not None and eqn.primitive is quantopt_p else None
+    return _current(**eqn.params) if eqn is not None and eqn.primitive is quantopt_p else None
 
 
 def as_operands(eqn: core.JaxprEqn, leaves: Sequence[Any]) -> Any:
@@ -85,7 +104,7 @@ def drop_unused_results(used: list[bool], *rest: Any) -> tuple[list[bool], core.
     eqn = rest[-1]  # JAX 0.10 passes one argument fewer before it than later releases do.
     if not any(used):
         return [False] * len(eqn.invars), None
-    op = eqn.params["op"].narrowed(jax.tree.unflatten(eqn.params["out_tree"], used))
+    op = _current(**eqn.params).narrowed(jax.tree.unflatten(eqn.params["out_tree"], used))
     if op != eqn.params["op"]:
         with eqn.ctx.manager:
             params = _params(op, eqn.params["in_tree"], [atom.aval for atom in eqn.invars])
@@ -108,14 +127,20 @@ def _params(op: Operation, in_tree: PyTreeDef, avals: Sequence[Any]) -> dict[str
     return {"op": op, "jaxpr": traced.jaxpr, "in_tree": in_tree, "out_tree": traced.out_tree}
 
 
-def _run(*arrays: jax.Array, op: Operation, in_tree: PyTreeDef, **_: Any) -> list[jax.Array]:
-    op.check()
-    return jax.tree.leaves(_call(op, *jax.tree.unflatten(in_tree, arrays)))
+def _current(op: Operation, switch: Switch | None, **_: Any) -> Operation:
+    return op.switched() if switch and switch.is_on else op
 
 
-def _evaluate(*arrays: jax.Array, op: Operation, jaxpr: Any, **_: Any) -> list[jax.Array]:
-    op.check()
-    return core.jaxpr_as_fun(jaxpr)(*arrays)
+def _run(*arrays: jax.Array, in_tree: PyTreeDef, **params: Any) -> list[jax.Array]:
+    params["op"].check()
+    return jax.tree.leaves(_call(_current(**params), *jax.tree.unflatten(in_tree, arrays)))
+
+
+def _evaluate(*arrays: jax.Array, **params: Any) -> list[jax.Array]:
+    if _current(**params) != params["op"]:
+        return _run(*arrays, **params)
+    params["op"].check()
+    return core.jaxpr_as_fun(params["jaxpr"])(*arrays)
 
 
 def _lower(ctx: Any, *values: Any, **params: Any) -> Any:
@@ -151,6 +176,9 @@ class _Mapped(Operation[Any, *tuple[jax.Array, ...]]):
     def narrowed(self, used: Any) -> Operation:
         return dataclasses.replace(self, op=self.op.narrowed(used))
 
+    def switched(self) -> Operation:
+        return dataclasses.replace(self, op=self.op.switched())
+
     @property
     def may_use_host(self) -> bool:
         return self.op.may_use_host
@@ -163,7 +191,7 @@ def _batch(
     arrays: Sequence[jax.Array], axes: Sequence[int | None], **params: Any
 ) -> list[jax.Array]:
     mapped = _Mapped(params["op"], params["in_tree"], tuple(axes))
-    return jax.tree.leaves(bind(mapped, *arrays, path=params["path"]))
+    return jax.tree.leaves(bind(mapped, *arrays, path=params["path"], switch=params["switch"]))
 
 
 quantopt_p = core.Primitive("quantopt")

@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import GetAttrKey, KeyPath
 
-from quantopt._fusion import facts, handover
-from quantopt._fusion.primitive import Args, Operation, bind
+from quantopt._fusion import at_sum, facts, handover
+from quantopt._fusion.primitive import Args, Operation, Switch, bind
 from quantopt._fusion.stepped import Selective, Stepped
 from quantopt._trees import leaf_name, leaf_seed
 from quantopt.ops import master, outputs, reductions, stochastic
@@ -45,6 +45,9 @@ class Moving(Selective[*Args]):
 
     rounding: Rounding | None
     lands: bool = True
+
+    def switched(self) -> Self:
+        return dataclasses.replace(self, lands=False)
 
 
 class RoundOperands(NamedTuple):
@@ -120,7 +123,7 @@ def with_update_dtype(new: Stepped, dtype: Any, param: Any) -> jax.Array:
     if known:
         facts.add(update, known._replace(exact=known.exact.astype(dtype)))
     if new.param is not None and handover.works():
-        handover.attach(update, param, new.param, lands=known is not None)
+        handover.mark(update, handover.Sum(param, new.param, lands=known is not None))
     return update
 
 
@@ -135,7 +138,7 @@ class Rounder:
     """
 
     def __init__(self, state: Any = ()) -> None:
-        self._state = state
+        self._state, self._call = state, Switch()
 
     @functools.cached_property
     def _counters(self) -> tuple[jax.Array, ...]:
@@ -165,14 +168,30 @@ class Rounder:
 
     def bind(self, path: KeyPath, op: Moving[*tuple[Any, ...]], x: Any, *others: Any) -> Stepped:
         """Emits ``op``, and records what later transformations and the sum can use."""
-        new = bind(op, x, *others, path=path)
-        exact = x.update if isinstance(op, Round) else new.exact
-        lands = op.rounding is not None and op.lands
-        if new.update is not None and exact is not None and op.rounding and op.lands:
+        given = x.update if isinstance(op, Round) else x.grad
+        lands, switch = op.rounding is not None and op.lands, None
+        # Handing over would hide the sum from earlier steps, unless this one takes over from them.
+        hands_over = lands or not op.rounding or not at_sum.steps_of(x.param)
+        if op.rounding and "update" in op.wanted:
+            switch = Switch(self._call)
+            if lands:
+                at_sum.take_over(x.param, given)
+            # A correction has counted the rounded update already, so that one must stay.
+            counts, rounded = (x.step_count, *self._counters), functools.partial(_rounded_sum, path)
+            at_sum.expect(x.param, switch, rounded, counts, can_switch=x.correction is None)
+        new = bind(op, x, *others, path=path, switch=switch)
+        exact = given if isinstance(op, Round) else new.exact
+        if new.update is not None and exact is not None and op.rounding and lands:
             facts.add(new.update, Rounded(exact, op.rounding, x.step_count))
-        if new.update is not None and new.param is not None and handover.works():
-            handover.attach(new.update, x.param, new.param, lands)
+        if new.update is not None and new.param is not None and hands_over and handover.works():
+            handover.mark(new.update, handover.Sum(x.param, new.param, op.rounding is not None))
         return new
+
+
+def _rounded_sum(path: KeyPath, update: Any, param: Any, count: Any, *counters: Any) -> jax.Array:
+    op = Round(rounding=Rounding.ROUND_STOCHASTICALLY, wanted=frozenset({"param"}))
+    x = RoundOperands(update, param, count, leaf_seed(path), None, counters)
+    return bind(op, x, path=path).param
 
 
 def check_one_rounding(path: KeyPath, first: Rounding, second: Rounding) -> None:

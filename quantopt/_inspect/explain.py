@@ -16,7 +16,6 @@ from quantopt._engine.moments import map_our_states
 from quantopt._fusion import bare
 from quantopt._fusion.jaxprs import Equation
 from quantopt._fusion.primitive import as_operands
-from quantopt._fusion.traced import TracedUpdate
 from quantopt._trees import Flat, short_name
 from quantopt.ops import backends
 from quantopt.ops.backends import xla
@@ -73,10 +72,9 @@ def _advice(tx: Any, arguments: tuple[Any, Any, Any], extra: dict[str, Any]) -> 
     """Returns, for each leaf that has one, the reason that a bare ``update`` will not do."""
     update = functools.partial(links.with_extra_args(tx).update, **extra)
     try:
-        traced = TracedUpdate.of(update, *arguments)
+        reasons = bare.shortcomings(update, arguments)
     except links.LossScaleError:
         return dict.fromkeys(Flat.of(arguments[2]).paths, f"to take loss_scale, {_WRAP}")
-    reasons = bare.shortcomings(traced, scaled=extra.get("loss_scale") is not None)
     return {path: f"{reason}, unless you {_WRAP}" for path, reason in reasons.items()}
 
 

@@ -13,7 +13,7 @@ from quantopt.ops.backends.base import BackendName
 from quantopt.optimizers.adam_scalars import AdamOptions
 from quantopt.optimizers.naming import eight_bit, optimizer
 from quantopt.optimizers.scaling import DecayMode, rate_and_decay
-from quantopt.optimizers.stages import RoundingName, with_scaling
+from quantopt.optimizers.stages import RoundingName, with_scaling, without_rate
 
 
 @optimizer()
@@ -147,6 +147,7 @@ def scale_by_adam(
     mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = False,
+    rounding: RoundingName = "stochastic",
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
@@ -167,6 +168,5 @@ def scale_by_adam(
         2.0
     """
     options = AdamOptions(b1, b2, eps, eps_root, nesterov)
-    return options.direction(
-        Storage(codec, mu_dtype, paged=paged, shardings=shardings), backend
-    ).transformation("scale_by_adam")
+    storage = Storage(codec, mu_dtype, paged=paged, shardings=shardings)
+    return without_rate("scale_by_adam", options.direction(storage, backend), rounding)

@@ -18,7 +18,7 @@ from quantopt.ops import rules
 from quantopt.ops.backends.base import BackendName
 from quantopt.optimizers.naming import eight_bit, optimizer
 from quantopt.optimizers.scaling import rate_and_decay
-from quantopt.optimizers.stages import RoundingName, with_scaling
+from quantopt.optimizers.stages import RoundingName, with_scaling, without_rate
 
 
 def _direction(
@@ -96,6 +96,7 @@ def scale_by_lion(
     *,
     mode: Literal["hard", "smooth", "refined"] = "hard",
     smooth_beta: ArrayLike = 1.0,
+    rounding: RoundingName = "stochastic",
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
@@ -122,8 +123,9 @@ def scale_by_lion(
     direction = _direction(
         b1, b2, Storage(codec, mu_dtype, paged=paged, shardings=shardings), backend, mode == "hard"
     )
+    blend = without_rate("scale_by_lion", direction, rounding)
     if mode == "hard":
-        return direction.transformation("scale_by_lion")
+        return blend
 
     def squash(x: jax.Array) -> jax.Array:
         if mode == "smooth":
@@ -131,7 +133,7 @@ def scale_by_lion(
         return jnp.clip(x, -1, 1)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        blends, state = direction.update(updates, state, params, **extra)
+        blends, state = blend.update(updates, state, params, **extra)
         return jax.tree.map(squash, blends), state
 
-    return links.link("scale_by_lion", direction.init, update)
+    return links.link("scale_by_lion", blend.init, update)

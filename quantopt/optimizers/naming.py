@@ -37,10 +37,9 @@ _SHARED_ARGUMENTS = {
     '``"decoupled"`` subtracts ``a * (D + d * p)``; ``"absolute"`` subtracts ``a * D + d * p``; '
     '``"coupled"`` adds ``d * p`` to the gradient; ``"after_step"`` multiplies ``p - a * D`` by '
     "``1 - a * d``.",
-    "rounding": 'How bfloat16 and float16 weights are rounded. With ``"stochastic"``, each update '
-    "lands on one of the two nearest values, with the right mean, so small steps add up. "
-    '``"nearest"`` returns the exact update, as Optax does, and small steps are lost when it is '
-    "added to a 16-bit weight.",
+    "rounding": "How a bfloat16 or float16 weight plus its update is rounded. With "
+    '``"stochastic"``, the sum is one of the two nearest values, with the right mean, so small '
+    'steps add up. ``"nearest"`` is what Optax does, and loses them.',
     "codec": 'How moments are stored: ``"float32"``, ``"8bit"``, ``"4bit"``, a :class:`Blockwise`, '
     "or a function of ``(path, param)`` that returns one of them. Leaves of fewer than 4096 "
     "values stay in float32.",

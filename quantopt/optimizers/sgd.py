@@ -16,7 +16,7 @@ from quantopt.ops import rules
 from quantopt.ops.backends.base import BackendName
 from quantopt.optimizers.naming import eight_bit, optimizer
 from quantopt.optimizers.scaling import rate_and_decay, value_at
-from quantopt.optimizers.stages import RoundingName, with_scaling
+from quantopt.optimizers.stages import RoundingName, with_scaling, without_rate
 
 
 def momentum_direction(
@@ -111,6 +111,7 @@ def trace(
     accumulator_dtype: DTypeLike | None = None,
     *,
     dampening: ArrayLike = 0.0,
+    rounding: RoundingName = "stochastic",
     codec: Codec = "float32",
     backend: BackendName = "auto",
     paged: bool = False,
@@ -131,4 +132,5 @@ def trace(
     """
     checks.decays(decay=decay)
     storage = Storage(codec, accumulator_dtype, "accumulator_dtype", paged, shardings)
-    return momentum_direction(decay, nesterov, dampening, storage, backend).transformation("trace")
+    direction = momentum_direction(decay, nesterov, dampening, storage, backend)
+    return without_rate("trace", direction, rounding)

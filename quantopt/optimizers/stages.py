@@ -20,13 +20,25 @@ RoundingName = Literal["stochastic", "nearest"]
 Stage: TypeAlias = FusedOptimizer | optax.GradientTransformation
 
 
-def in_stages(*stages: Stage, rounding: RoundingName) -> optax.GradientTransformationExtraArgs:
-    """Returns an optimizer whose state is a tuple, as in Optax. Its last stage must be fused."""
+def _is_stochastic(rounding: RoundingName) -> bool:
     names = list(typing.get_args(RoundingName))
     if not isinstance(rounding, str) or rounding not in names:
         raise ValueError(f"rounding must be one of {names}, got {rounding!r}.")
+    return rounding == "stochastic"
+
+
+def without_rate(
+    name: str, direction: FusedOptimizer, rounding: RoundingName
+) -> optax.GradientTransformationExtraArgs:
+    """Returns a rule's direction by itself, as the transformation that is called ``name``."""
+    direction = dataclasses.replace(direction, rounds=_is_stochastic(rounding), lands=False)
+    return links.link(name, direction.init, direction.update)
+
+
+def in_stages(*stages: Stage, rounding: RoundingName) -> optax.GradientTransformationExtraArgs:
+    """Returns an optimizer whose state is a tuple, as in Optax. Its last stage must be fused."""
     assert isinstance(stages[-1], FusedOptimizer)
-    stages = *stages[:-1], dataclasses.replace(stages[-1], rounds=rounding == "stochastic")
+    stages = *stages[:-1], dataclasses.replace(stages[-1], rounds=_is_stochastic(rounding))
     chained = optax.chain(*(optax.GradientTransformation(s.init, s.update) for s in stages))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:

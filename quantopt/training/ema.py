@@ -12,7 +12,8 @@ from quantopt._engine import checks, links
 from quantopt._engine.moments import our_states
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.storage import FLOAT, Codec, Storage
-from quantopt._fusion import history
+from quantopt._fusion import facts, gradients, history
+from quantopt._fusion.rounding import Rounded
 from quantopt._trees import Flat, leaf_name
 from quantopt.ops import paging, rules
 from quantopt.optimizers.scaling import value_at
@@ -112,7 +113,7 @@ def ema_weights(
         kept, old = state.pending_decay, float_average(state.count, state.average)
         new: Any = kernel(kept).step(_floats_only(params), old, None, skip=kept == 1)[1]
         if our_states(state.inner_state):  # Their kernels overwrite the weights.
-            updates = history.after_all(jax.tree.leaves(new.mu), updates)
+            updates = _after(new.mu, updates)
         updates, inner = tx.update(updates, state.inner_state, params, **extra)
         stepped = _has_stepped(state.inner_state, inner)
         pending = jnp.where(stepped, value_at(decay, state.count), 1).astype(jnp.float32)
@@ -120,6 +121,19 @@ def ema_weights(
         return updates, WeightAverageState(inner, new.mu, pending, count)
 
     return links.named("ema_weights", init, update)
+
+
+def _after(averages: Any, grads: optax.Updates) -> optax.Updates:
+    """Returns the gradients, with a factor that makes their steps depend on the new averages."""
+    one = history.after_all(jax.tree.leaves(averages))
+
+    def delayed(grad: Any) -> Any:
+        is_float = isinstance(grad, jax.Array) and jnp.issubdtype(grad.dtype, jnp.floating)
+        if one is None or not is_float or facts.get(grad, Rounded) is not None:
+            return grad
+        return gradients.scale(grad, one)
+
+    return jax.tree.map(delayed, grads)
 
 
 def _floats_only(params: optax.Params) -> optax.Params:

@@ -99,7 +99,9 @@ def plan_of(
     """Traces and plans ``tx.update`` on the gradients, the state and the parameters."""
     scale, others = extra.get("loss_scale"), {k: v for k, v in extra.items() if k != "loss_scale"}
     update = loss_scale.on_true_gradients(links.with_extra_args(tx), scale, others)
-    return find(TracedUpdate.of(update, *arguments, with_totals), unscaled=scale is not None)
+    return find(
+        TracedUpdate.of(update, *arguments, with_totals), unscaled=scale is not None, is_whole=True
+    )
 
 
 def _changes_nothing(arguments: tuple[Any, Any, Any], extra: dict[str, Any]) -> bool:

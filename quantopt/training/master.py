@@ -39,7 +39,7 @@ def _init(params: optax.Params) -> MasterWeightsState:
 
 
 def _step_leaf(
-    path: KeyPath, update: Any, param: Any, old: Any, count: jax.Array
+    path: KeyPath, update: Any, param: Any, old: Any, count: jax.Array, rounder: Rounder
 ) -> tuple[Any, Any]:
     """Returns the update that lands on the nearest 16-bit value, and the new correction."""
     if update is None or (old is None and not is_half("master_weights", path, param)):
@@ -50,7 +50,7 @@ def _step_leaf(
             f"{leaf_name(path)} is {param.dtype}{list(param.shape)}, but its correction is "
             f"{found}. Cast the weights first, and then call init."
         )
-    new = Rounder().round(path, Rounding.MASTER_WEIGHTS, update, param, count, old)
+    new = rounder.round(path, Rounding.MASTER_WEIGHTS, update, param, count, old)
     return new.update, new.correction
 
 
@@ -59,7 +59,7 @@ def _update(
 ) -> tuple[optax.Updates, MasterWeightsState]:
     flat, leaves = links.match_params("master_weights", updates, params)
     old = flat.match(state.correction, "the updates", "the state", "Call init on these weights.")
-    step = functools.partial(_step_leaf, count=state.steps)
+    step = functools.partial(_step_leaf, count=state.steps, rounder=Rounder())
     pairs = list(map(step, flat.paths, flat.leaves, leaves, old.leaves))
     new = MasterWeightsState(optax.safe_increment(state.steps), old.rebuild([c for _, c in pairs]))
     return flat.rebuild([update for update, _ in pairs]), new

@@ -137,7 +137,7 @@ def test_a_whole_train_step_copies_no_weight(wrap):
 
 
 def test_without_the_tracers_history_it_costs_only_copies(monkeypatch):
-    monkeypatch.setattr(history, "_equation", lambda value: None)
+    monkeypatch.setattr(history, "equation_of", lambda value: None)
     assert weight_copies() > 0
 
 

@@ -17,6 +17,7 @@ from quantopt._fusion.traced import TracedUpdate
 PARAMS = jnp.ones(4096, jnp.bfloat16)
 SGD, CLIP = quantopt.sgd8bit(0.1, 0.9), quantopt.clip_by_global_norm(1.0)
 ROUND, MASTER = quantopt.round_stochastically(), quantopt.master_weights()
+JITTED = optax.GradientTransformation(SGD.init, jax.jit(SGD.update))
 
 
 def plan_of(*links, params=PARAMS):
@@ -47,7 +48,7 @@ def operations(jaxpr):
         ((SGD, optax.snapshot("norm", optax.tree.norm)), ["Step exact param OPTIMIZER"]),
         ((MASTER, CLIP, CLIP, SGD), ["SumOfSquares", "SumOfSquares", "Step param MASTER_WEIGHTS"]),
         (
-            (CLIP, optax.GradientTransformation(SGD.init, jax.jit(SGD.update))),
+            (CLIP, JITTED),
             ["SumOfSquares", "Step param OPTIMIZER"],
         ),
         (
@@ -98,19 +99,20 @@ def test_a_rounding_inside_a_branch_is_postponed():
 
 
 def test_explain_gives_one_answer_for_a_jitted_update():
-    tx = optax.GradientTransformation(SGD.init, jax.jit(SGD.update))
-    assert quantopt.explain(tx, PARAMS) == quantopt.explain(tx, PARAMS)
-    assert quantopt.explain(tx, PARAMS) == quantopt.explain(SGD, PARAMS)
+    assert quantopt.explain(JITTED, PARAMS) == quantopt.explain(JITTED, PARAMS)
+    assert quantopt.explain(JITTED, PARAMS) == quantopt.explain(SGD, PARAMS)
 
 
 @pytest.mark.parametrize(
     ("tx", "extra", "why"),
     [
-        (optax.chain(SGD, optax.ema(0.9)), {}, "optax.ema gets its update after rounding"),
+        (optax.chain(JITTED, optax.ema(0.9)), {}, "optax.ema gets its update after rounding"),
+        (optax.MultiSteps(optax.chain(SGD, optax.ema(0.9)), 2), {}, "optax.ema gets its update"),
+        (optax.MultiSteps(optax.chain(quantopt.trace(0.9), optax.scale(0.1)), 2), {}, "to nearest"),
         (
-            optax.chain(optax.apply_if_finite(SGD, 3), CLIP),
+            optax.chain(optax.MultiSteps(SGD, 3), CLIP),
             {},
-            "optax.apply_if_finite hides its exact update from quantopt.clip_by_global_norm",
+            "optax.MultiSteps hides its exact update from quantopt.clip_by_global_norm",
         ),
         (optax.chain(SGD, MASTER), {}, "rounds it outside its kernel"),
         (optax.chain(MASTER, SGD), {}, "refused after master_weights"),
@@ -118,10 +120,19 @@ def test_explain_gives_one_answer_for_a_jitted_update():
         (
             optax.chain(optax.clip(1.0), quantopt.accumulate(SGD, 2)),
             {"loss_scale": 8.0},
-            "optax.clip comes before loss_scale is taken off",
+            "to take loss_scale",
         ),
     ],
-    ids=["later link", "branch", "master", "master first", "loss scale", "earlier link"],
+    ids=[
+        "jit",
+        "MultiSteps",
+        "no rate",
+        "branch",
+        "master",
+        "master first",
+        "loss scale",
+        "earlier link",
+    ],
 )
 def test_explain_names_what_a_bare_update_cannot_see(tx, extra, why):
     (bare,) = quantopt.explain(tx, PARAMS, **extra).leaves
@@ -132,8 +143,14 @@ def test_explain_names_what_a_bare_update_cannot_see(tx, extra, why):
 
 @pytest.mark.parametrize(
     "tx",
-    [optax.MultiSteps(SGD, 2), optax.apply_if_finite(SGD, 2), optax.chain(SGD, CLIP)],
-    ids=["MultiSteps", "apply_if_finite", "our link"],
+    [
+        optax.MultiSteps(SGD, 2),
+        optax.apply_if_finite(SGD, 2),
+        optax.chain(SGD, CLIP),
+        optax.chain(SGD, optax.ema(0.9)),
+        optax.chain(quantopt.trace(0.9), optax.scale(0.1)),
+    ],
+    ids=["MultiSteps", "apply_if_finite", "ours", "Optax's", "no rate"],
 )
 def test_explain_asks_for_no_wrapper_that_would_change_nothing(tx):
     assert "in_place" not in quantopt.explain(tx, PARAMS).leaves[0].why

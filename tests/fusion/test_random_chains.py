@@ -1,6 +1,6 @@
 """Any chain of links and wrappers moves the weights as plain float32 Optax does, or is refused.
 
-A bare ``update`` may be wrong in two ways only, and ``explain`` must name the link at fault.
+A bare ``update`` may be wrong only outside the trace of its sum, or after ``master_weights``.
 """
 
 import os
@@ -174,8 +174,8 @@ def test_every_chain_is_right_or_refused(pair, dtype, scale, jit):
             assert is_bare and "in quantopt.in_place" in str(error)
             continue
         if not is_right(found, expected, dtype):
-            assert is_bare
+            assert is_bare and (not jit or re.search(r"jit\(|MultiSteps|master_weights", pair.text))
             params, extra = optax.tree.cast(PARAMS, dtype), {"loss_scale": scale} if scale else {}
-            for leaf in quantopt.explain(tx, params, **extra).leaves:
-                named = re.search(r"optax\.(\w+) (gets its|hides its|comes before)", leaf.why)
+            for leaf in quantopt.explain(tx, params, **extra).leaves if jit else ():
+                named = re.search(r"optax\.(\w+) (gets its|hides its)", leaf.why)
                 assert named and named[1] in pair.text

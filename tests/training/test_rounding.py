@@ -242,9 +242,3 @@ def test_rounding_has_the_derivative_of_a_cast(wrap, last):
         return optax.apply_updates(params, tx.update(grads, tx.init(params), params)[0]).sum()
 
     assert (jax.grad(total)(params) == -0.25).all()
-
-
-@pytest.mark.parametrize("link", [optax.add_decayed_weights, optax.apply_every])
-def test_explain_names_a_link_that_adds_to_a_rounded_update(link):
-    tx = optax.chain(SLOW, link(2))
-    assert f"optax.{link.__name__} gets" in str(quantopt.explain(tx, jnp.ones(8, jnp.bfloat16)))
