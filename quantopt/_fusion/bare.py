@@ -46,7 +46,7 @@ def shortcomings(update: UpdateFunction, arguments: tuple[Any, Any, Any]) -> dic
 
 
 class _RoundedUpdate(NamedTuple):
-    """A leaf's rounded update, and the transformation that has passed it on without the exact one, if any."""
+    """A leaf's rounded update, and any wrapper that has passed it on without the exact one."""
 
     path: KeyPath
     hidden_by: str = ""

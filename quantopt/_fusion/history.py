@@ -20,7 +20,7 @@ from quantopt._fusion.gradients import as_product
 from quantopt._fusion.jaxprs import VIEWS
 from quantopt._trees import Flat
 from quantopt.ops import paging
-from quantopt.ops.ordering import after, is_for_cpu
+from quantopt.ops.ordering import after, after_alike, is_for_cpu
 from quantopt.ops.sharding import varying_axes
 
 _SMALL = 1 << 14  # A weight of fewer values is copied faster than it is waited for.
@@ -78,10 +78,8 @@ class WeightOrder:
         if weight.size < _SMALL or not isinstance(weight, jax.core.Tracer):
             return operand
         numbers, readers = self._found
-        # Inside shard_map, a signal that differs between devices would make the weight seem to.
-        alike = varying_axes(weight)
         signals = readers.of(numbers[path], weight) if path in numbers else []
-        return after([signal for signal in signals if varying_axes(signal) <= alike], operand)
+        return after_alike(signals, weight, operand)
 
 
 class _Readers:

@@ -62,6 +62,13 @@ def after(earlier: Sequence[jax.Array], x: jax.Array) -> jax.Array:
     return functools.reduce(_after_one, earlier, x)
 
 
+def after_alike(earlier: Sequence[Any], like: jax.Array, x: jax.Array) -> jax.Array:
+    """Like :func:`after`, for those floats that vary over no more of a mesh than ``like`` does."""
+    axes = jax.typeof(like).manual_axis_type.varying
+    floats = (y for y in earlier if jnp.issubdtype(jax.typeof(y).dtype, jnp.floating))
+    return after([y for y in floats if jax.typeof(y).manual_axis_type.varying <= axes], x)
+
+
 @jax.jit
 def _after_one(x: jax.Array, earlier: jax.Array) -> jax.Array:
     return x * (~(earlier.max(initial=0).astype(jnp.float32) > np.inf)).astype(x.dtype)

@@ -240,6 +240,22 @@ def test_the_gradients_never_all_exist(stacked, wrapper):
     assert used < 0.35 * 4 * sum(x.size for x in jax.tree.leaves(params))
 
 
+def temporaries(loss):
+    """Returns a step's temporaries for 32 stacked layers, as a share of the weights."""
+    tx, stack = quantopt.adamw8bit(1e-3), jax.ShapeDtypeStruct((32, 128, 128), "float32")
+    step = jax.jit(quantopt.step_in_backward(loss, tx), donate_argnums=(0, 1))
+    compiled = step.lower(stack, jax.eval_shape(tx.init, stack), normal((2, 128))).compile()
+    return compiled.memory_analysis().temp_size_in_bytes / (4 * stack.size)
+
+
+def dense(x, weight):
+    return jnp.tanh(x @ weight), None
+
+
+def test_layers_that_are_not_rematerialised_are_not_copied():
+    assert temporaries(lambda stack, x: lax.scan(dense, x, stack)[0].mean()) < 0.3
+
+
 def test_a_ref_in_the_loss_is_not_run_through_twice():
     def loss(params, x):
         memory = jax.new_ref(jnp.zeros_like(x))

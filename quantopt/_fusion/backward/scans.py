@@ -17,7 +17,7 @@ from quantopt._fusion.primitive import bind
 from quantopt._fusion.stepped import Stepped
 from quantopt._fusion.stepper import LeafStep
 from quantopt.ops import paging
-from quantopt.ops.ordering import barrier, hold_back
+from quantopt.ops.ordering import after_alike, barrier, hold_back
 
 
 class Scanned(NamedTuple):
@@ -57,6 +57,7 @@ def run_scan(stacks: dict[int, Stack], steps: dict[int, LeafStep], operands: lis
         results = core.jaxpr_as_fun(scan.params["jaxpr"])(*inputs)
         # Every read of a layer's old weights ends here. Otherwise XLA would copy their stack.
         results, weights = barrier((results, weights))
+        others_read = [y for n, y in enumerate(results) if n not in reduced]
         grads = {leaf: _as_leaf(results[stack.result], stack) for leaf, stack in stacks.items()}
         new, found = {}, {}
         measured: Any = ()
@@ -65,6 +66,8 @@ def run_scan(stacks: dict[int, Stack], steps: dict[int, LeafStep], operands: lis
             grad = hold_back(grads[leaf], measured)
             start = i.astype(jnp.uint32) * np.uint32(grad.size % 2**32)
             x = streaming.on_part(x, layers[leaf]._replace(param=weights.get(leaf)), grad, start)
+            if leaf in weights:  # A CPU's compiler may drop that barrier too early.
+                x = x._replace(scalars=after_alike(others_read, x.param, x.scalars))
             layer = bind(step, x, (), path=path)
             found[leaf] = layer.squares, layer.finite
             measured = (layer.squares, layer.param) if step.writes_to_measure(x) else measured
