@@ -8,7 +8,6 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.sharding import NamedSharding
 
 from quantopt._fusion import streaming
@@ -166,7 +165,10 @@ class Step(Kernel, Moving[Operands, Any]):
                 self._run(Move(self._weight(), self.update_dtype, self.over_gradient), x)
             )
         if "param" in wanted and new.param is None:
-            new = new._replace(param=optax.apply_updates(x.param, new.update))
+            assert x.param is not None  # An 8-bit float does not promote by itself.
+            new = new._replace(
+                param=(x.param.astype(new.update.dtype) + new.update).astype(x.param.dtype)
+            )
         return self.finished(new if lands else new._replace(update=new.exact), x)
 
     def _weight(self) -> Parameter | Master:
