@@ -33,9 +33,8 @@ class BackwardStep:
         """Updates ``model``, ``optimizer`` and any NNX object in ``args``. Returns the metrics."""
         from flax import nnx
 
-        backward.check_not_for_loss(self.loss_fn, extra)
         attributes: dict[Any, Any] = {}
-        step, params = self._functional(model, optimizer, args, attributes)
+        step, params = self._functional(model, optimizer, args, extra, attributes)
         state = nnx.as_pure(optimizer.opt_state)
         if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((params, state))):
             raise TypeError(
@@ -65,7 +64,7 @@ class BackwardStep:
         def look(variables: Any) -> None:
             model, args = nnx.merge(graph, variables)
             args = jax.tree.map(_as_array, args, is_leaf=lambda x: isinstance(x, nnx.Pytree))
-            step, params = self._functional(model, optimizer, args, {})
+            step, params = self._functional(model, optimizer, args, extra, {})
             plans.append(step.explain(params, **extra))
 
         jax.eval_shape(look, variables)
@@ -76,6 +75,7 @@ class BackwardStep:
         model: nnx.Module,
         optimizer: nnx.Optimizer,
         args: Sequence[Any],
+        extra: dict[str, Any],
         attributes: dict[Any, Any],
     ) -> tuple[backward.BackwardStep, Any]:
         """Returns a step of pure arrays, whose ``aux`` has the variables that the loss changes.
@@ -90,6 +90,7 @@ class BackwardStep:
                 "Call step(model, optimizer, *args)."
             )
         graph, variables = nnx.split((model, args))
+        loss_fn = backward.bound_loss(self.loss_fn, 1 + len(args), nnx.as_pure(extra))
 
         def forward(params: Any) -> tuple[jax.Array, Any, dict[Any, Any], dict[Any, Any]]:
             """Also returns the trained variables that it has assigned to, and the others."""
@@ -97,7 +98,7 @@ class BackwardStep:
             nnx.update(copy, params)
             before = {key: jax.tree.leaves(v) for key, v in _variables((copy, given)).items()}
             plain = _attributes((copy, given)).items()
-            value, aux = backward.loss_and_aux(self.loss_fn(copy, *given), self.has_aux)
+            value, aux = backward.loss_and_aux(loss_fn(copy, *given), self.has_aux)
             attributes.update(_attributes((copy, given)).items() - plain)
             changed = {
                 key: variable

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ from quantopt.training.explain import BackwardPlan, LeafTiming
 from quantopt.training.in_place import plan_of
 
 _TOLERATED_SHARE = 0.1
+_OVERWRITTEN = "_overwrite_with_gradient"
 
 
 class Metrics(NamedTuple):
@@ -50,14 +52,21 @@ def loss_and_aux(result: Any, has_aux: bool) -> tuple[jax.Array, Any]:
     return tuple(result) if has_aux else (result, None)
 
 
-def check_not_for_loss(loss_fn: Callable[..., Any], extra: Iterable[str]) -> None:
-    """Raises for a keyword that ``loss_fn`` would miss, since Optax ignores those it cannot use."""
-    for name in extra:
-        if name != "loss_scale" and name in inspect.signature(loss_fn).parameters:
-            raise TypeError(
-                f"The keyword {name!r} would go to the optimizer, and not to loss_fn, which has an "
-                "argument of that name. Pass it by position, or bind it with functools.partial."
-            )
+def bound_loss(loss_fn: Callable[..., Any], args: int, extra: dict[str, Any]) -> Callable[..., Any]:
+    """Gives ``loss_fn`` the ``loss_scale`` if it names one, beside ``args`` positional arguments.
+
+    It raises for another keyword that it would miss, since Optax ignores those it cannot use.
+    """
+    signature = inspect.signature(loss_fn)
+    for name in extra.keys() & signature.parameters.keys() - {"loss_scale"}:
+        raise TypeError(
+            f"The keyword {name!r} would go to the optimizer, and not to loss_fn, which has an "
+            "argument of that name. Pass it by position, or bind it with functools.partial."
+        )
+    unbound = signature.parameters.keys() - signature.bind_partial(*[None] * args).arguments.keys()
+    if "loss_scale" in unbound and extra.get("loss_scale") is not None:
+        return functools.partial(loss_fn, loss_scale=extra["loss_scale"])
+    return loss_fn
 
 
 def _warn_of_lost_saving(grads: Sequence[Any], blockers: Sequence[Blocker | None]) -> None:
@@ -81,9 +90,9 @@ def _warn_of_lost_saving(grads: Sequence[Any], blockers: Sequence[Blocker | None
     main = (kept - collections.Counter({shared: tied})).most_common(1)[0][0]
     unit, scale = unit_for(sum(sizes))
     warnings.warn(
-        f"step_in_backward must hold {kept.total() / scale:.2f} {unit} of the gradients' "
-        f"{sum(sizes) / scale:.2f} {unit} until the backward pass ends. For most of that, "
-        f"a leaf waits because {main.why}. {main.fix} print(step.explain(...)) lists the leaves.",
+        f"step_in_backward must hold {kept.total() / scale:.2f} {unit} through the backward pass, "
+        f"where a plain step's gradients take {sum(sizes) / scale:.2f} {unit}. For most of those "
+        f"leaves, {main.why}. {main.fix} print(step.explain(...)) lists them.",
         RuntimeWarning,
         stacklevel=4,
     )
@@ -99,10 +108,16 @@ class BackwardStep:
     update_norm: bool
 
     def _schedule(self, params: Any, state: Any, args: Sequence[Any], extra: Any) -> Schedule:
-        def loss(params: optax.Params) -> tuple[jax.Array, Any]:
-            return loss_and_aux(self.loss_fn(params, *args), self.has_aux)
+        loss_fn = bound_loss(self.loss_fn, 1 + len(args), extra)
 
-        check_not_for_loss(self.loss_fn, extra)
+        def loss(params: optax.Params) -> tuple[jax.Array, Any]:
+            return loss_and_aux(loss_fn(params, *args), self.has_aux)
+
+        if any(_OVERWRITTEN in short_name(path).split("/") for path in Flat.of(params).paths):
+            raise ValueError(
+                f"params holds Flax's {_OVERWRITTEN!r} collection, whose FP8 scales must be "
+                "replaced by their gradients. Use Flax's TrainState for this model."
+            )
         return Schedule(loss, params, lambda g: plan_of(self.tx, (g, state, params), extra, True))
 
     def __call__(
@@ -156,8 +171,9 @@ def step_in_backward(
     The result is ``step(params, state, *args, **extra) -> (params, state, metrics)``. It gives what
     ``jax.grad`` and :func:`apply_gradients` give, with the state of ``tx`` itself, but steps each
     layer as soon as its gradient exists, inside the backward scan if the layers are scanned.
-    ``args`` go to ``loss_fn`` and ``extra`` to ``tx``. ``metrics`` has ``loss``, ``aux``,
-    ``grad_norm`` and ``update_norm``. Jit it, and donate the parameters and the state.
+    ``args`` go to ``loss_fn`` and ``extra`` to ``tx``. A ``loss_scale`` also goes to a ``loss_fn``
+    that has an argument of that name. ``metrics`` has ``loss``, ``aux``, ``grad_norm`` and
+    ``update_norm``. Jit it, and donate the parameters and the state.
 
     Paged state comes to the device a layer at a time. Under :func:`accumulate`, each layer's
     gradient is added to the accumulator instead. :func:`clip_by_global_norm` and
