@@ -144,8 +144,8 @@ class Evaluation:
 
     def __init__(self, graph: Graph, inputs: Sequence[Any] = (), run: Run = rebind) -> None:
         """``inputs`` may be only the first ones. Put the others in ``values`` later."""
-        jaxpr = graph.jaxpr
-        self.values: dict[core.Var, Any] = dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
+        jaxpr, consts = graph.jaxpr, getattr(graph.jaxpr, "consts", ())
+        self.values: dict[core.Var, Any] = dict(zip(jaxpr.constvars, consts, strict=True))
         self.values.update(zip(jaxpr.invars, inputs, strict=False))
         self.done: set[Equation] = set()
         self.run, self._graph = run, graph
@@ -182,6 +182,17 @@ class Evaluation:
         return self.values[atom] if isinstance(atom, core.Var) else atom.val
 
 
+def counts_of(scan: Equation) -> tuple[int, int]:
+    """Returns how many constants and carries a scan has. JAX's releases record them differently."""
+    body = scan.params["jaxpr"]
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    carries = unstacked(scan.outvars, body.outvars)
+    return unstacked(scan.invars, body.invars) - carries, carries
+
+
 def is_branch(eqn: Equation) -> bool:
     """Whether this is a ``lax.cond`` or ``lax.switch``. Choosing by platform is neither."""
     return eqn.primitive.name == "cond" and not eqn.params.get("branches_platforms")
@@ -201,11 +212,13 @@ def run_branch(eqn: Equation, operands: list[Any], evaluate: Callable[..., Any])
     return lax.switch(operands[0], sides, *operands[1:])
 
 
-def inlined(jaxpr: core.ClosedJaxpr, name: str) -> core.ClosedJaxpr:
-    """Inlines each ``jit`` that hides the primitive ``name``, inside branches too."""
+def inlined(jaxpr: core.ClosedJaxpr, *names: str) -> core.ClosedJaxpr:
+    """Inlines each ``jit`` that hides a primitive of one of these names, inside branches too."""
 
     def hides(eqn: Equation) -> bool:
-        return (eqn.primitive.name in ("jit", "closed_call") or is_branch(eqn)) and holds(eqn, name)
+        return (eqn.primitive.name in ("jit", "closed_call") or is_branch(eqn)) and holds(
+            eqn, *names
+        )
 
     def run(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         if not hides(eqn):

@@ -68,6 +68,19 @@ class Reason(enum.Enum):
         "it is used more than once, as tied weights are, and waits for its last use",
         "If that is a penalty on the weights, use the optimizer's weight_decay instead.",
     )
+    ALL_AT_ONCE = (
+        "most of the gradients come out of one {} together",
+        "Scan over the layers at the top of the loss. For micro-batches, use quantopt.accumulate.",
+    )
+    COPIED = (
+        "the forward scan saves a copy of each layer's weights, such as a cast or a transpose",
+        "Wrap the layer in jax.checkpoint.",
+    )
+    UNSEEDED = (
+        "a custom_vjp ignores its cotangent, so XLA would merge the two backward passes that "
+        "clipping or apply_if_finite needs",
+        "Multiply that rule's results by its cotangent.",
+    )
     AFTER_SCAN = (
         "its gradient passes through {} after the scan",
         "Do that to one layer's weights, inside the scan.",

@@ -1,5 +1,8 @@
 """Stepping inside the backward pass gives what jax.grad and apply_gradients give."""
 
+import contextlib
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -254,6 +257,96 @@ def dense(x, weight):
 
 def test_layers_that_are_not_rematerialised_are_not_copied():
     assert temporaries(lambda stack, x: lax.scan(dense, x, stack)[0].mean()) < 0.3
+
+
+def test_a_copy_of_the_weights_that_the_scan_saves_is_warned_of():
+    def loss(stack, x):
+        return lax.scan(lambda x, weight: dense(x, 2 * weight), x, stack)[0].mean()
+
+    with pytest.warns(RuntimeWarning, match="saves a copy.*jax.checkpoint"):
+        assert temporaries(loss) > 1
+
+
+def over_indices(stack, x, index=lambda i: i, wrap=lambda f: f, **options):
+    body = wrap(lambda x, i: dense(x, stack[index(i)]))
+    return lax.scan(body, x, jnp.arange(len(stack)), **options)[0].mean()
+
+
+def in_a_fori_loop(stack, x, start=0):
+    body = jax.jit(lambda i, x, stack: dense(x, stack[i])[0])
+    return lax.fori_loop(start, start + len(stack), lambda i, x: body(i, x, stack), x).mean()
+
+
+INDEXED = {
+    "scan": over_indices,
+    "remat": functools.partial(over_indices, wrap=jax.checkpoint, reverse=True),
+    "fori_loop": jax.jit(in_a_fori_loop),
+}
+LOST = {
+    "other order": functools.partial(over_indices, index=lambda i: 2 - i),
+    "other start": functools.partial(in_a_fori_loop, start=-1),
+    "micro-batches": lambda w, x: lax.map(lambda x: lax.scan(dense, x, w)[0], x[:, None]).mean(),
+}
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("name", INDEXED)
+def test_a_scan_over_indices_saves_too(name):
+    plan = compare(INDEXED[name], clipped(quantopt.sgd8bit(1.0, 0.9)), PARAMS["layers"]["w"])
+    assert plan.leaves[0].when == IN_SCAN and temporaries(INDEXED[name]) < 0.3
+
+
+@pytest.mark.parametrize("name", LOST)
+def test_gradients_that_a_loop_sums_are_right_and_warned_of(name):
+    with pytest.warns(RuntimeWarning, match="come out of one scan together"):
+        compare(LOST[name], quantopt.sgd8bit(1.0, 0.9), PARAMS["layers"]["w"])
+
+
+@pytest.mark.parametrize("stacked", [True, False])
+def test_a_rule_that_ignores_its_cotangent(stacked):
+    head = jax.custom_vjp(lambda y: jnp.mean(y**2))
+    head.defvjp(lambda y: (head(y), 2 * y / y.size), lambda saved, _: (saved,))
+
+    def loss(stack, x):
+        return head(lax.scan(dense, x, stack)[0] if stacked else dense(x, stack)[0])
+
+    params, tx = PARAMS["layers"]["w"] if stacked else PARAMS["embed"], quantopt.sgd8bit(1.0, 0.9)
+    with contextlib.nullcontext() if stacked else pytest.warns(RuntimeWarning, match="cotangent"):
+        assert compare(loss, clipped(tx), params).leaves[0].when == (IN_SCAN if stacked else END)
+
+
+def test_weights_that_are_gathered_by_hand():
+    def loss(stack, x):
+        body = lambda x, weight: dense(x, lax.all_gather(weight, "d", tiled=True))  # noqa: E731
+        return lax.pmean(lax.scan(body, x, stack)[0].mean(), "d")
+
+    stack = PARAMS["layers"]["w"]
+    tx = optax.chain(quantopt.clip_by_global_norm(1e3), quantopt.sgd(1.0))
+    step = jax.shard_map(
+        lambda w, x: quantopt.step_in_backward(loss, tx)(w, tx.init(w), x)[0],
+        mesh=jax.sharding.Mesh(jax.devices()[:4], "d"),
+        in_specs=(jax.P(None, "d"), jax.P("d")),
+        out_specs=jax.P(None, "d"),
+    )
+    assert_close(jax.jit(step)(stack, X), stack - jax.grad(over_indices)(stack, X))
+
+
+@pytest.mark.parametrize("args", [(), (64.0,)], ids=["by keyword", "by position too"])
+def test_a_loss_that_names_the_loss_scale_gets_it(args):
+    tx = quantopt.sgd(1.0)
+    step = quantopt.step_in_backward(lambda p, x, loss_scale=1.0: loss_scale * scanned(p, x), tx)
+    found = jax.jit(step)(PARAMS, tx.init(PARAMS), X, *args, loss_scale=64.0)[0]
+    assert_close(found, optax.tree.sub(PARAMS, jax.grad(scanned)(PARAMS, X)))
+
+
+def test_fp8():
+    tx, stack = quantopt.accumulate(quantopt.sgd(64.0), 1), PARAMS["layers"]["w"]
+    step = quantopt.step_in_backward(lambda w, x: over_indices(w.astype("float32"), x), tx)
+    narrow = jnp.asarray(stack, jnp.float8_e4m3fn)
+    new = jax.jit(step)(narrow, tx.init(narrow), X)[0]
+    assert new.dtype == narrow.dtype and (new != narrow).any()
+    with pytest.raises(ValueError, match="replaced by their gradients"):
+        step.explain({"params": stack, "_overwrite_with_gradient": {"scale": X[0]}}, X)
 
 
 def test_a_ref_in_the_loss_is_not_run_through_twice():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
 from quantopt._fusion.backward.passes import LastPass, Pass, Update
 from quantopt._fusion.backward.schedule import Schedule
@@ -14,6 +15,7 @@ from quantopt._fusion.history import WeightOrder
 from quantopt._fusion.jaxprs import Evaluation
 from quantopt._fusion.stepper import Stepper
 from quantopt.ops.ordering import hold_back
+from quantopt.ops.sharding import varying_axes
 
 
 class Outcome(NamedTuple):
@@ -35,21 +37,22 @@ def run(schedule: Schedule, params: optax.Params, measures: bool) -> Outcome:
        early once its gradient exists. Under ``accumulate``, these steps add to the accumulator.
     4. The rest of the update is evaluated, with the steps that read an accumulator.
     """
-    backward, routes, count = schedule.backward, schedule.routes, len(schedule.routes)
+    backward, routes = schedule.backward, schedule.routes
     model = Evaluation(backward.graph, jax.tree.leaves(params))
     plan, wanted = schedule.plan, frozenset({"param", "squares"} if measures else {"param"})
     update = Update(plan, wanted, Stepper(state=plan.traced.arguments[1]))
     known = jax.tree.leaves(list(plan.traced.totals.values()))
 
     averages = [update.step(e, update.get(plan.graph.inputs[e][0])) for e in schedule.averages]
-    values = model.get(backward.graph.jaxpr.outvars[count:], backward.forward_effects)
+    values = model.get(backward.values, backward.forward_effects)
     # If a step could come before any of these has read its weight, XLA would copy that weight.
     seed, totals = hold_back(jnp.ones((), jnp.float32), (averages, values[0])), None
     if schedule.passes == 2:
         totals = Pass(backward, model, schedule.stacks).run(seed)[1]
         update.values.update(zip(known, jax.tree.leaves(totals), strict=True))
         # This is 1, but the compiler cannot tell, so it neither merges nor overlaps the passes.
-        seed = jnp.where(sum(each.squares for each in totals) < 0, 0 * seed, seed)
+        squares = jnp.asarray(sum(each.squares for each in totals))
+        seed = jnp.where(lax.psum(squares, tuple(varying_axes(squares))) < 0, 0 * seed, seed)
 
     last = LastPass(schedule, model, update)
     grads, found = last.run(seed)
@@ -65,5 +68,5 @@ def run(schedule: Schedule, params: optax.Params, measures: bool) -> Outcome:
     params, state, update_norm = update.as_params()
     grad_norm = jnp.sqrt(sum((each.squares for each in totals), jnp.float32(0)))
     return Outcome(
-        params, state, jax.tree.unflatten(backward.values, values), grad_norm, update_norm
+        params, state, jax.tree.unflatten(backward.values_tree, values), grad_norm, update_norm
     )

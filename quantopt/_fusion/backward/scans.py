@@ -11,8 +11,9 @@ from jax import lax
 from jax.extend import core
 
 from quantopt._fusion import streaming
-from quantopt._fusion.backward.trace import Stack, counts_of, order_of
+from quantopt._fusion.backward.trace import Stack, order_of
 from quantopt._fusion.gradients import Totals, totals_of
+from quantopt._fusion.jaxprs import counts_of
 from quantopt._fusion.primitive import bind
 from quantopt._fusion.stepped import Stepped
 from quantopt._fusion.stepper import LeafStep
@@ -67,7 +68,7 @@ def run_scan(stacks: dict[int, Stack], steps: dict[int, LeafStep], operands: lis
             start = i.astype(jnp.uint32) * np.uint32(grad.size % 2**32)
             x = streaming.on_part(x, layers[leaf]._replace(param=weights.get(leaf)), grad, start)
             if leaf in weights:  # A CPU's compiler may drop that barrier too early.
-                x = x._replace(scalars=after_alike(others_read, x.param, x.scalars))
+                x = x._replace(scalars=after_alike(others_read, weights[leaf], x.scalars))
             layer = bind(step, x, (), path=path)
             found[leaf] = layer.squares, layer.finite
             measured = (layer.squares, layer.param) if step.writes_to_measure(x) else measured

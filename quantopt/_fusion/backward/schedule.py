@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ class Route(NamedTuple):
         when: When it is used up.
         first: The step that does so early. It moves the weight, or else adds to an accumulator.
         second: The step that then moves the weight, if it is to read that accumulator as stored.
-        blocker: Why it is kept to the end.
+        blocker: Why as much memory as the whole gradient is held anyway.
     """
 
     when: str
@@ -42,9 +43,10 @@ class Route(NamedTuple):
     @property
     def why(self) -> str:
         """The remark for a table."""
-        if isinstance(operation_of(self.first), Accumulate):
-            return "its gradient is added to the accumulator"
-        return "it is frozen" if self.when == NEVER else self.blocker.why if self.blocker else ""
+        if self.blocker or self.when == NEVER:
+            return self.blocker.why if self.blocker else "it is frozen"
+        adds = isinstance(operation_of(self.first), Accumulate)
+        return "its gradient is added to the accumulator" if adds else ""
 
 
 class Schedule:
@@ -81,6 +83,7 @@ class Schedule:
         self._late = plan.graph.dependent_on(plan.traced.grads.values())
         self._reduced = plan.graph.dependent_on(jax.tree.leaves(list(plan.traced.totals.values())))
         self.routes = [self._route(n, path) for n, path in enumerate(plan.traced.grads)]
+        self._note_gradients_that_come_together(avals)
         of_gradients = self._late | self._reduced
         self.averages = [
             eqn
@@ -108,7 +111,23 @@ class Schedule:
             blocker = blocker and blocker.inside_accumulate()
         if blocker := blocker or self._obstacle(leaf, first):
             return Route(AT_END, blocker=blocker)
-        return Route(IN_SCAN if leaf in self.stacks else WHEN_READY, first, second)
+        if leaf not in self.stacks:
+            return Route(WHEN_READY, first, second)
+        is_copied = self.backward.is_copied(leaf, self.stacks[leaf])
+        return Route(IN_SCAN, first, second, Blocker(Reason.COPIED) if is_copied else None)
+
+    def _note_gradients_that_come_together(self, grads: list[Any]) -> None:
+        """Stepping early saves little if one loop or call gives over half of the gradients."""
+        groups, sizes = collections.defaultdict(list), [g.size * g.dtype.itemsize for g in grads]
+        for n, route in enumerate(self.routes):
+            if route.when == WHEN_READY and (call := self.backward.call_behind(n)):
+                groups[call].append(n)
+        for call, leaves in groups.items():
+            # One matrix is an output layer under a loss in chunks, which could come no sooner.
+            head = max((sizes[n] for n in leaves if grads[n].ndim == 2), default=0)
+            for n in leaves if sum(sizes[n] for n in leaves) - head > sum(sizes) / 2 else ():
+                blocker = Blocker(Reason.ALL_AT_ONCE, call.primitive.name)
+                self.routes[n] = self.routes[n]._replace(blocker=blocker)
 
     def _not_alone(self, grad: Any, step: Any, blocker: Blocker | None = None) -> Blocker | None:
         """Returns a blocker, unless ``step`` is in place and is all that reads this gradient."""
@@ -141,6 +160,9 @@ class Schedule:
         if self._reads(step, self._reduced) and not self.backward.can_repeat:
             return Blocker(Reason.SIDE_EFFECT)
         if leaf not in self.stacks:
+            grad = jaxprs.variable(self.backward.grads[leaf])
+            if grad in self.backward.unseeded and self._reads(step, self._reduced):
+                return Blocker(Reason.UNSEEDED)
             return self.backward.obstacle(leaf)
         x, axis = _types_of(step), self.stacks[leaf].axis
         if x.metas and x.layout.axis <= axis:

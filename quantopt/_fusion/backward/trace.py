@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,8 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from quantopt._fusion import jaxprs
-from quantopt._fusion.jaxprs import VIEWS, Equation, Graph
+from quantopt._fusion.backward import indexed
+from quantopt._fusion.jaxprs import VIEWS, Equation, Graph, counts_of
 from quantopt._fusion.reasons import Blocker, Reason
 
 Loss = Callable[[Any], tuple[jax.Array, Any]]
@@ -45,52 +45,58 @@ class BackwardPass:
     """The jaxpr of a loss and its gradients. Leaves are numbered as by ``jax.tree.leaves``.
 
     Attributes:
-        graph: Takes the parameters and the loss's cotangent. It returns the gradients, and then
-            the leaves of the loss and its ``aux``.
-        values: The structure of those last two.
+        graph: Takes the parameters and the loss's cotangent.
         grads: The output for each gradient.
+        values: The outputs for the leaves of the loss and its ``aux``.
+        values_tree: The structure of those two.
+        forward_effects: The equations of the forward pass that have side effects.
+        can_repeat: Whether the backward pass has none.
+        unseeded: The variables that depend on the parameters, and not on the loss's cotangent.
         of_cotangent: The variables that belong to the backward pass alone.
     """
 
     def __init__(self, loss: Loss, params: Any) -> None:
-        def differentiate(params: Any, seed: jax.Array) -> Any:
-            value, pull_back, aux = jax.vjp(loss, params, has_aux=True)
-            if not hasattr(value, "dtype") or value.shape:
-                raise TypeError(
-                    f"loss_fn must return a scalar, got {jax.tree.map(jnp.shape, value)}. If it "
-                    "returns a pair of the loss and something else, pass has_aux=True."
-                )
-            return pull_back(jnp.ones_like(value) * seed.astype(value.dtype))[0], (value, aux)
+        forward, shapes = jax.make_jaxpr(loss, return_shape=True)(params)
+        if not hasattr(shapes[0], "dtype") or shapes[0].shape:
+            raise TypeError(
+                f"loss_fn must return a scalar, got {jax.tree.map(jnp.shape, shapes[0])}. If it "
+                "returns a pair of the loss and something else, pass has_aux=True."
+            )
+        forward = jaxprs.inlined(forward, "scan")
 
-        trace = jax.make_jaxpr(differentiate, return_shape=True)
-        nested, (grads, values) = trace(params, jnp.ones((), jnp.float32))
-        jaxpr = jaxprs.inlined(nested, "scan")
-        self.graph, self.values = Graph(jaxpr), jax.tree.structure(values)
-        self.grads = jaxpr.outvars[: len(jax.tree.leaves(grads))]
-        self.of_cotangent = self.graph.dependent_on(jaxpr.invars[-1:])
+        def flat_loss(leaves: list[Any]) -> tuple[jax.Array, list[Any]]:
+            value, *aux = indexed.evaluate(forward, *leaves)
+            return value, aux
+
+        def differentiate(leaves: list[Any], seed: jax.Array) -> Any:
+            value, pull_back, aux = jax.vjp(flat_loss, leaves, has_aux=True)
+            cotangent = jnp.ones_like(value) * seed.astype(value.dtype)
+            return pull_back(cotangent), cotangent, value, aux
+
+        leaves = jax.tree.leaves(params)
+        jaxpr = jax.make_jaxpr(differentiate)(leaves, jnp.ones((), jnp.float32))
+        jaxpr = jaxprs.inlined(jaxpr, "scan", "dot_general")
+        self.graph, self.values_tree = Graph(jaxpr), jax.tree.structure(shapes)
+        self.grads, self.values = jaxpr.outvars[: len(leaves)], jaxpr.outvars[len(leaves) + 1 :]
+        self._places: dict[Any, int] = {eqn: i for i, eqn in enumerate(jaxpr.eqns)}
+        start = self.place_of(self.graph.source(jaxpr.outvars[len(leaves)]))
+        self.forward_effects = list(filter(jaxprs.has_effects, jaxpr.eqns[:start]))
+        self.can_repeat = not any(map(jaxprs.has_effects, jaxpr.eqns[start:]))
+        # A custom_vjp may ignore its cotangent, so some gradients may not depend on the loss's.
+        self.unseeded = self.graph.dependent_on(jaxpr.invars[:-1]) - self.graph.dependent_on(
+            jaxpr.invars[-1:]
+        )
+        later = {var for eqn in jaxpr.eqns[start:] for var in eqn.outvars}
+        roots = later & self.graph.needed_for(jaxprs.variables(self.grads) & self.unseeded)
+        self.of_cotangent = self.graph.dependent_on([jaxpr.invars[-1], *roots])
         self._outputs = collections.Counter(map(id, jaxpr.outvars))
         self._counts = functools.cache(counts_of)
-        self._places: dict[Any, int] = {eqn: i for i, eqn in enumerate(jaxpr.eqns)}
         self._numbers = {var: i for eqn in jaxpr.eqns for i, var in enumerate(eqn.outvars)}
         # Who reads each variable, perhaps through views, and as which of its operands.
         self._viewers: dict[Any, list[tuple[Equation, int]]] = collections.defaultdict(list)
         for eqn in jaxpr.eqns:
             for i, atom in enumerate(eqn.invars if eqn.primitive.name not in VIEWS else ()):
                 self._viewers[id(self._trace_back(atom, VIEWS)[0])].append((eqn, i))
-
-    @property
-    def forward_effects(self) -> list[Equation]:
-        """The equations of the forward pass that have side effects."""
-        forward = itertools.takewhile(
-            lambda eqn: not jaxprs.reads(eqn.invars, self.of_cotangent), self.graph.jaxpr.eqns
-        )
-        return list(filter(jaxprs.has_effects, forward))
-
-    @functools.cached_property
-    def can_repeat(self) -> bool:
-        """Whether a second backward pass would change nothing that the first has not."""
-        backward = (e for e in self.graph.jaxpr.eqns if jaxprs.reads(e.invars, self.of_cotangent))
-        return not any(map(jaxprs.has_effects, backward))
 
     def _trace_back(self, atom: Any, through: Sequence[str]) -> tuple[Any, list[Equation]]:
         """Returns what ``atom`` is made from by these primitives, and their equations in order."""
@@ -132,6 +138,19 @@ class BackwardPass:
         readers = [eqn for eqn, _ in self._viewers[id(self.graph.jaxpr.invars[leaf])]]
         return max(map(self.place_of, [source, *readers]))
 
+    def is_copied(self, leaf: int, stack: Stack) -> bool:
+        """Whether a stack's backward scan reads a copy of it that the forward scan has saved."""
+        shape, sources = (
+            sorted(self.grads[leaf].aval.shape),
+            filter(self._is_stacked, stack.scan.invars),
+        )
+        return not stack.inputs and any(sorted(x.aval.shape) == shape for x in sources)  # type: ignore[attr-defined]
+
+    def call_behind(self, leaf: int) -> Equation | None:
+        """Returns the loop or call that gives a leaf's gradient, if one does."""
+        eqn = self.graph.source(self._trace_back(self.grads[leaf], (*VIEWS, _CAST))[0])
+        return eqn if eqn and any(core.jaxprs_in_params(eqn.params)) else None
+
     def obstacle(self, leaf: int) -> Blocker | None:
         """For a leaf that is no :meth:`stack`, returns why its gradient comes late, if it does."""
         var = self._trace_back(self.grads[leaf], (*VIEWS, _CAST))[0]
@@ -144,7 +163,7 @@ class BackwardPass:
             for atom in eqn.invars[: name == "scatter-add"]
         ):
             return Blocker(Reason.SHARED)
-        if name == "scan":  # Unless it is a sum over the turns, as for a loss in chunks.
+        if name == "scan":  # Unless it is a sum over the iterations, as for a loss in chunks.
             return Blocker(Reason.SHARED) if self._is_stacked(var) else None
         if any(map(self._is_stacked, eqn.invars)):
             return Blocker(Reason.AFTER_SCAN, name)
@@ -174,14 +193,3 @@ def order_of(eqns: Sequence[Equation], rank: int) -> list[int]:
     for eqn in eqns:
         order = [order[axis] for axis in eqn.params.get("permutation", range(rank))]
     return order
-
-
-def counts_of(scan: Equation) -> tuple[int, int]:
-    """Returns how many constants and carries a scan has. JAX's releases record them differently."""
-    body = scan.params["jaxpr"]
-
-    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
-
-    carries = unstacked(scan.outvars, body.outvars)
-    return unstacked(scan.invars, body.invars) - carries, carries
