@@ -8,23 +8,28 @@ lowered, the pairs are attributes of the program's main function, where they can
 from __future__ import annotations
 
 import collections
+import weakref
 from typing import Any
 
-from jax.extend.mlir import ir
+import jax
+import numpy as np
+
+from quantopt._fusion.trials import trial
+from quantopt.ops import paging
 
 _PAIR, _MEMORY = "tf.aliasing_output", "mhlo.memory_kind"
+_SEEN: weakref.WeakSet[Any] = weakref.WeakSet()  # Every leaf's step asks, but once is enough.
 
 
 def pair_within_memories(module: Any) -> None:
     """Pairs anew, each in its own memory. An array that finds no result there is not donated."""
-    main = next((op for op in module.body.operations if _name_of(op) == "main"), None)
-    if main is None or "arg_attrs" not in main.attributes:
+    from jax.extend.mlir import ir
+
+    if module in _SEEN or not (main := _main_of(module)):
         return
-    arguments = _attributes(main, "arg_attrs", len(main.type.inputs))
-    results = _attributes(main, "res_attrs", len(main.type.results))
-    pairs = {
-        i: ir.IntegerAttr(each[_PAIR]).value for i, each in enumerate(arguments) if _PAIR in each
-    }
+    _SEEN.add(module)
+    arguments, results = _attributes(main)
+    pairs = {i: each[_PAIR].value for i, each in enumerate(arguments) if _PAIR in each}
     if all(_is_on_host(arguments[i]) == _is_on_host(results[j]) for i, j in pairs.items()):
         return
     free: dict[Any, collections.deque[int]] = collections.defaultdict(collections.deque)
@@ -32,22 +37,41 @@ def pair_within_memories(module: Any) -> None:
         free[str(kind), _is_on_host(each)].append(j)
     for i in pairs:
         del arguments[i][_PAIR]
-        if waiting := free[str(main.type.inputs[i]), _is_on_host(arguments[i])]:
+        if unpaired := free[str(main.type.inputs[i]), _is_on_host(arguments[i])]:
             arguments[i][_PAIR] = ir.IntegerAttr.get(
-                ir.IntegerType.get_signless(32), waiting.popleft()
+                ir.IntegerType.get_signless(32), unpaired.popleft()
             )
     main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in arguments])
 
 
-def _name_of(op: Any) -> str | None:
-    return ir.StringAttr(op.attributes["sym_name"]).value if "sym_name" in op.attributes else None
+@trial(
+    "keep jit from pairing paged state with an array on the device",
+    "Upgrade quantopt. If XLA aborts, take and return the donated arrays in the same order.",
+)
+def works() -> None:
+    """Raises unless a lowered function has the attributes that we mend."""
+    host = paging.host_sharding(jax.sharding.SingleDeviceSharding(jax.local_devices()[0]))
+    function = jax.jit(lambda x: x, donate_argnums=0, out_shardings=host)
+    module = function.lower(jax.ShapeDtypeStruct((2,), np.float32, sharding=host)).compiler_ir()
+    (argument,), (result,) = _attributes(_main_of(module))
+    if argument[_PAIR].value != 0 or not (_is_on_host(argument) and _is_on_host(result)):
+        raise RuntimeError("the attributes have changed")
 
 
-def _attributes(function: Any, name: str, count: int) -> list[dict[str, Any]]:
-    if name not in function.attributes:
-        return [{} for _ in range(count)]
-    return [{a.name: a.attr for a in each} for each in function.attributes[name]]
+def _main_of(module: Any) -> Any:
+    functions = (op for op in module.body.operations if "sym_name" in op.attributes)
+    return next((op for op in functions if op.attributes["sym_name"].value == "main"), None)
+
+
+def _attributes(main: Any) -> list[list[dict[str, Any]]]:
+    """Returns the attributes of each argument, and those of each result."""
+    return [
+        [{a.name: a.attr for a in each} for each in main.attributes[name]]
+        if name in main.attributes
+        else [{} for _ in types]
+        for name, types in (("arg_attrs", main.type.inputs), ("res_attrs", main.type.results))
+    ]
 
 
 def _is_on_host(attributes: dict[str, Any]) -> bool:
-    return _MEMORY in attributes and "host" in ir.StringAttr(attributes[_MEMORY]).value
+    return _MEMORY in attributes and "host" in attributes[_MEMORY].value

@@ -34,6 +34,11 @@ def dtype_of(atom: Any) -> Any:
     return atom.aval.dtype
 
 
+def shape_of(atom: Any) -> tuple[int, ...]:
+    """Returns the shape of a variable or a literal."""
+    return atom.aval.shape
+
+
 def variables(atoms: Iterable[Any]) -> set[core.Var]:
     """Leaves out the literals, which cannot be hashed."""
     return {atom for atom in atoms if isinstance(atom, core.Var)}

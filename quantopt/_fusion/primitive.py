@@ -144,7 +144,7 @@ def _evaluate(*arrays: jax.Array, **params: Any) -> list[jax.Array]:
 
 
 def _lower(ctx: Any, *values: Any, **params: Any) -> Any:
-    if params["op"].may_use_host:
+    if params["op"].may_use_host and donation.works():
         donation.pair_within_memories(ctx.module_context.module)
     return mlir.lower_fun(_evaluate, multiple_results=True)(ctx, *values, **params)
 

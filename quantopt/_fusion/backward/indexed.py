@@ -72,7 +72,7 @@ def _is_only_sliced(graph: Graph, stack: core.Var, indices: set[core.Var]) -> bo
             drops_axis = all(
                 use.primitive.name == "squeeze" and use.params["dimensions"] == (0,) for use in uses
             )
-            is_layer = eqn.params["slice_sizes"] == (1, *stack.aval.shape[1:])  # type: ignore[attr-defined]
+            is_layer = eqn.params["slice_sizes"] == (1, *jaxprs.shape_of(stack)[1:])
             return (
                 is_layer
                 and drops_axis
@@ -112,9 +112,8 @@ def _retraced(jaxpr: Any, *inputs: Any) -> list[Any]:
     """Runs a jaxpr on inputs of which some are one layer, where it was traced with a stack."""
 
     def run(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
-        if all(
-            x.aval.ndim == jax.typeof(y).ndim for x, y in zip(eqn.invars, operands, strict=True)
-        ):  # type: ignore[attr-defined]
+        ranks = zip(map(jaxprs.shape_of, eqn.invars), map(np.ndim, operands), strict=True)
+        if all(len(shape) == rank for shape, rank in ranks):
             return jaxprs.rebind(eqn, operands)
         if not _is_call(eqn):  # The slice, or the squeeze after it.
             return operands[:1]

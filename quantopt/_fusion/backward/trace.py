@@ -144,7 +144,7 @@ class BackwardPass:
             sorted(self.grads[leaf].aval.shape),
             filter(self._is_stacked, stack.scan.invars),
         )
-        return not stack.inputs and any(sorted(x.aval.shape) == shape for x in sources)  # type: ignore[attr-defined]
+        return not stack.inputs and any(sorted(jaxprs.shape_of(x)) == shape for x in sources)
 
     def call_behind(self, leaf: int) -> Equation | None:
         """Returns the loop or call that gives a leaf's gradient, if one does."""
