@@ -81,8 +81,10 @@ def steps_of(param: Any) -> Any:
     return known.add if (known := facts.get(param, handover.OnSum)) else ()
 
 
-class _Calls(frozenset[Switch]):
+class _Calls(NamedTuple):
     """The fact that an equation's results depend on the updates of these calls."""
+
+    switches: frozenset[Switch]
 
 
 def _calls_behind(value: Any) -> frozenset[Switch]:
@@ -92,7 +94,7 @@ def _calls_behind(value: Any) -> frozenset[Switch]:
         eqn = history.equation_of(value)
         if eqn is None or (eqn.params.get("switch") and value.val is not results_of(eqn).update):
             return frozenset()
-        return facts.get(eqn, _Calls)
+        return known.switches if (known := facts.get(eqn, _Calls)) else None
 
     while isinstance(getattr(value, "val", None), jax.core.Tracer):  # Under vmap.
         value = value.val
@@ -104,8 +106,10 @@ def _calls_behind(value: Any) -> frozenset[Switch]:
             stack += missing
         else:
             eqn = stack.pop().parent
-            parts: Any = {id(part): part for part in map(found, eqn.in_tracers)}.values()
-            facts.add(eqn, _Calls(frozenset(_calls_inside(eqn)).union(*parts)))
+            parts = [frozenset(_calls_inside(eqn)), *filter(None, map(found, eqn.in_tracers))]
+            most = max(parts, key=len)  # Sharing this one spares a copy for every leaf.
+            rest = [part for part in parts if part is not most and not part <= most]
+            facts.add(eqn, _Calls(most.union(*rest) if rest else most))
     return found(value) or frozenset()
 
 

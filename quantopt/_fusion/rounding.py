@@ -65,6 +65,7 @@ class RoundOperands(NamedTuple):
 class Round(Moving[RoundOperands]):
     """Rounds a weight that any transformation has made an update for."""
 
+    @functools.partial(jax.jit, static_argnums=0)  # Leaves of one shape are lowered once.
     def __call__(self, x: RoundOperands) -> Stepped:
         assert self.rounding is not None
         step, dtype = placed_like(x.update, x.param).astype(jnp.float32), x.param.dtype
