@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
+from jax.extend import core
 
 from quantopt._engine import checks
-from quantopt._fusion import jaxprs
+from quantopt._fusion.jaxprs import VIEWS, Graph
 from quantopt.training import backward
 from quantopt.training.explain import BackwardPlan
 
@@ -147,14 +148,39 @@ def _attributes(node: Any) -> dict[Any, Any]:
 
 def _check_unchanged(assigned: Callable[[Any], Any], params: Any, names: dict[Any, Any]) -> None:
     """Raises if a weight gets a new value in the forward pass, which its step would overwrite."""
-    graph = jaxprs.Graph(jax.make_jaxpr(assigned)(params))
+    graph = Graph(jax.make_jaxpr(assigned)(params))
     for key, atom in zip(names, graph.jaxpr.outvars, strict=True):
-        if jaxprs.is_computed(graph, atom):
+        if _is_computed(graph, atom):
             raise ValueError(
                 f"loss_fn sets {'.'.join(map(str, key[1:]))}, which the optimizer steps too. "
                 "Change it before the step. If a layer does this, as nnx.WeightNorm and "
                 "nnx.SpectralNorm do, use nnx.grad and optimizer.update for this model."
             )
+
+
+def _is_computed(graph: Graph, atom: Any) -> bool:
+    """Whether a value is made by arithmetic, and is no input that has only been passed along.
+
+    It follows values through calls and scans, whose bodies have their inputs and outputs in the
+    same order. What it cannot follow counts as passed along.
+    """
+
+    def origin(graph: Graph, atom: Any) -> Any:
+        while (eqn := graph.source(atom)) is not None:
+            bodies, number = list(core.jaxprs_in_params(eqn.params)), 0
+            if bodies:
+                if len(bodies) > 1 or len(bodies[0].invars) != len(eqn.invars):
+                    return atom
+                inner = origin(Graph(bodies[0]), bodies[0].outvars[eqn.outvars.index(atom)])
+                if inner not in bodies[0].invars:
+                    return None if inner is None else atom
+                number = bodies[0].invars.index(inner)
+            elif eqn.primitive.name not in (*VIEWS, "reshard", "pvary", "name"):
+                return None
+            atom = eqn.invars[number]
+        return atom if isinstance(atom, core.Var) else None
+
+    return origin(graph, atom) is None
 
 
 def _same(now: list[Any], before: list[Any] | None) -> bool:

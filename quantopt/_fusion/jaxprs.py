@@ -107,31 +107,6 @@ class Graph:
         return found
 
 
-def is_computed(graph: Graph, atom: Any) -> bool:
-    """Whether a value is made by arithmetic, and is no input that has only been passed along.
-
-    It follows values through calls and scans, whose bodies have their inputs and outputs in the
-    same order. What it cannot follow counts as passed along.
-    """
-
-    def origin(graph: Graph, atom: Any) -> Any:
-        while (eqn := graph.source(atom)) is not None:
-            bodies, number = list(core.jaxprs_in_params(eqn.params)), 0
-            if bodies:
-                if len(bodies) > 1 or len(bodies[0].invars) != len(eqn.invars):
-                    return atom
-                inner = origin(Graph(bodies[0]), bodies[0].outvars[eqn.outvars.index(atom)])
-                if inner not in bodies[0].invars:
-                    return None if inner is None else atom
-                number = bodies[0].invars.index(inner)
-            elif eqn.primitive.name not in (*VIEWS, "reshard", "pvary", "name"):
-                return None
-            atom = eqn.invars[number]
-        return atom if isinstance(atom, core.Var) else None
-
-    return origin(graph, atom) is None
-
-
 def rebind(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
     """Applies an equation as it stands."""
     results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))

@@ -13,9 +13,9 @@ from jax.tree_util import GetAttrKey, KeyPath
 
 from quantopt._engine import checks, links
 from quantopt._engine.moments import map_our_states
-from quantopt._fusion import bare
 from quantopt._fusion.jaxprs import Equation
 from quantopt._fusion.primitive import as_operands
+from quantopt._inspect import bare
 from quantopt._trees import Flat, short_name
 from quantopt.ops import backends
 from quantopt.ops.backends import xla

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from quantopt._fusion.paged_inputs import paged_inputs
+from quantopt._inspect.paged_inputs import paged_inputs
 
 _JAX_JIT = type(jax.jit(abs))
 

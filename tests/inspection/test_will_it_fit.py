@@ -14,7 +14,7 @@ from flax.training.train_state import TrainState
 from jax import lax
 
 import quantopt
-from quantopt._fusion.paged_inputs import paged_inputs
+from quantopt._inspect.paged_inputs import paged_inputs
 
 Shape = jax.ShapeDtypeStruct
 PARAMS = {"in": Shape((256, 256), "float32"), "layers": Shape((8, 256, 256), "float32")}
