@@ -19,14 +19,13 @@ from quantopt._engine.storage import LeafStorage, Storage, encode_moments
 from quantopt._fusion.gradients import as_product
 from quantopt._fusion.rounding import Rounding, usual_results
 from quantopt._fusion.step import Kernel, Step, update_dtype
-from quantopt._fusion.stepped import Stepped
 from quantopt._fusion.stepper import Stepper
 from quantopt._trees import Flat, as_float_array, leaf_name, mask_leaves
 from quantopt.ops import backends, call, paging
 from quantopt.ops.backends.base import BackendName
 from quantopt.ops.codec.grids import GRID_OF_ZEROS
 from quantopt.ops.codec.layout import Layout, is_narrow
-from quantopt.ops.operands import Operands
+from quantopt.ops.operands import Operands, Stepped
 from quantopt.ops.ordering import after
 from quantopt.ops.rules import Rule
 from quantopt.ops.stochastic import HALF_TYPES

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 
 from quantopt._fusion import facts, handover, history, jaxprs, origins
 from quantopt._fusion.primitive import Switch, bind, results_of
-from quantopt._fusion.trials import trial
+from quantopt.ops.trials import trial
 
 
 class _Step(NamedTuple):

@@ -22,9 +22,9 @@ from quantopt._fusion.plan import Plan
 from quantopt._fusion.primitive import bind, operands_of, operation_of, path_of, results_of
 from quantopt._fusion.rounding import AfterMaster, Round, with_update_dtype
 from quantopt._fusion.step import Kernel, update_dtype
-from quantopt._fusion.stepped import Stepped
 from quantopt._fusion.stepper import LeafStep, Stepper
 from quantopt._trees import Flat, apply_updates
+from quantopt.ops.operands import Stepped
 
 
 class Emission(Evaluation):

@@ -19,8 +19,9 @@ import optax
 from jax.interpreters import partial_eval
 
 from quantopt._fusion import facts, primitive
-from quantopt._fusion.stepped import Selective, Stepped
-from quantopt._fusion.trials import trial
+from quantopt._fusion.selective import Selective
+from quantopt.ops.operands import Stepped
+from quantopt.ops.trials import trial
 
 
 class Sum(NamedTuple):

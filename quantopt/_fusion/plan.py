@@ -18,8 +18,8 @@ from quantopt._fusion.jaxprs import Atom, Equation, Graph, variable
 from quantopt._fusion.primitive import as_operands, operands_of, operation_of, path_of, results_of
 from quantopt._fusion.reasons import Blocker, Reason
 from quantopt._fusion.rounding import AfterMaster, Moving, Round, Rounding, check_one_rounding
+from quantopt._fusion.selective import TOTALS
 from quantopt._fusion.step import KERNEL_DTYPES, Accumulate, Kernel, Step
-from quantopt._fusion.stepped import TOTALS
 from quantopt._fusion.traced import TracedUpdate
 from quantopt.ops.stochastic import HALF_TYPES
 

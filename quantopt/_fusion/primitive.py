@@ -16,8 +16,7 @@ from jax.extend import core
 from jax.interpreters import ad, mlir
 from jax.tree_util import KeyPath, PyTreeDef
 
-from quantopt._fusion import donation
-from quantopt.ops import vmap
+from quantopt.ops import donation, vmap
 
 Result = TypeVar("Result")
 Args = TypeVarTuple("Args")

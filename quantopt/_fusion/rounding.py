@@ -13,10 +13,11 @@ from jax.tree_util import GetAttrKey, KeyPath
 
 from quantopt._fusion import at_sum, facts, handover
 from quantopt._fusion.primitive import Args, Operation, Switch, bind
-from quantopt._fusion.stepped import Selective, Stepped
+from quantopt._fusion.selective import Selective
 from quantopt._trees import leaf_name, leaf_seed
 from quantopt.ops import master, outputs, reductions, stochastic
 from quantopt.ops.codec.dither import GOLDEN
+from quantopt.ops.operands import Stepped
 from quantopt.ops.sharding import placed_like
 
 

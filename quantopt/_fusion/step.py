@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from quantopt._fusion import streaming
 from quantopt._fusion.rounding import Moving, Rounding
-from quantopt._fusion.stepped import TOTALS, Selective, Stepped
-from quantopt.ops import call, paging, reductions, sums
+from quantopt._fusion.selective import TOTALS, Selective
+from quantopt.ops import call, paging, reductions, streaming, sums
 from quantopt.ops.backends.base import BackendName, Target
-from quantopt.ops.operands import Operands, Results
+from quantopt.ops.operands import Operands, Results, Stepped
 from quantopt.ops.outputs import Direction, Master, Move, Nothing, Output, Parameter, Update
 from quantopt.ops.rules import Rule
 from quantopt.ops.sharding import placed_like

@@ -14,10 +14,9 @@ from quantopt._fusion import history
 from quantopt._fusion.primitive import bind
 from quantopt._fusion.rounding import Rounder
 from quantopt._fusion.step import Kernel, Step
-from quantopt._fusion.stepped import Stepped
 from quantopt._trees import leaf_seed
 from quantopt.ops import paging
-from quantopt.ops.operands import Operands, SharedScalars
+from quantopt.ops.operands import Operands, SharedScalars, Stepped
 
 # XLA fits smaller updates into gaps. Tying one to its gradient's memory can raise the peak.
 _LARGE = 1 << 20

@@ -97,6 +97,30 @@ class Results(NamedTuple):
     correction: Any = None
 
 
+class Stepped(NamedTuple):
+    """A leaf after its step. Whatever was not asked for is ``None``.
+
+    Attributes:
+        moments: The new moments' float values or codes.
+        metas: Their metadata.
+        update: What to add to the parameter.
+        param: The new parameter.
+        exact: The update before it was rounded to land on a 16-bit value, if it was.
+        correction: The new parameter's next 8 bits, for ``master_weights``.
+        squares: The sum of the squares of the update before any rounding.
+        finite: Whether that update holds neither NaN nor an infinity.
+    """
+
+    moments: Arrays = ()
+    metas: Arrays = ()
+    update: Any = None
+    param: Any = None
+    exact: Any = None
+    correction: Any = None
+    squares: Any = None
+    finite: Any = None
+
+
 Step = Callable[[Operands], Results]
 
 

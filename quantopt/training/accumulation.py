@@ -16,8 +16,8 @@ from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.storage import CONVERT, FLOAT, Codec, Storage
 from quantopt._fusion import gradients, skipping
 from quantopt._fusion.plan import find
+from quantopt._fusion.selective import TOTALS
 from quantopt._fusion.step import Accumulate, Kernel
-from quantopt._fusion.stepped import TOTALS
 from quantopt._fusion.traced import TracedUpdate
 from quantopt.ops import rules
 from quantopt.ops.codec.dither import GOLDEN

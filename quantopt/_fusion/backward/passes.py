@@ -19,10 +19,10 @@ from quantopt._fusion.gradients import Totals, totals_of
 from quantopt._fusion.jaxprs import Equation, Evaluation
 from quantopt._fusion.primitive import operation_of
 from quantopt._fusion.step import Accumulate
-from quantopt._fusion.stepped import Stepped
 from quantopt._fusion.stepper import LeafStep, with_scalar
-from quantopt._fusion.streaming import Coded
+from quantopt.ops.operands import Stepped
 from quantopt.ops.ordering import hold_back, is_for_cpu
+from quantopt.ops.streaming import Coded
 
 
 class Update(Emission):

@@ -10,14 +10,13 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from quantopt._fusion import streaming
 from quantopt._fusion.backward.trace import Stack, order_of
 from quantopt._fusion.gradients import Totals, totals_of
 from quantopt._fusion.jaxprs import counts_of
 from quantopt._fusion.primitive import bind
-from quantopt._fusion.stepped import Stepped
 from quantopt._fusion.stepper import LeafStep
-from quantopt.ops import paging
+from quantopt.ops import paging, streaming
+from quantopt.ops.operands import Stepped
 from quantopt.ops.ordering import after_alike, barrier, hold_back
 
 

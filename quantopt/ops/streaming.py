@@ -16,11 +16,10 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from quantopt._fusion.stepped import Stepped
 from quantopt.ops import chunks, paging, sharding
 from quantopt.ops.codec.kinds import MomentKind
 from quantopt.ops.codec.layout import Layout, Shape
-from quantopt.ops.operands import Operands, split_scalars
+from quantopt.ops.operands import Operands, Stepped, split_scalars
 from quantopt.ops.ordering import barrier
 from quantopt.ops.quantized import decode_array
 

@@ -14,8 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from quantopt._fusion.trials import trial
 from quantopt.ops import paging
+from quantopt.ops.trials import trial
 
 _PAIR, _MEMORY = "tf.aliasing_output", "mhlo.memory_kind"
 _SEEN: weakref.WeakSet[Any] = weakref.WeakSet()  # Every leaf's step asks, but once is enough.

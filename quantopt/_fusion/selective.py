@@ -1,40 +1,16 @@
-"""The results of the operations that step a leaf, of which only the wanted ones are computed."""
+"""The base of the operations that compute only those of their results that are wanted."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from quantopt._fusion.primitive import Args, Operation
 from quantopt.ops import reductions
-from quantopt.ops.operands import Arrays
+from quantopt.ops.operands import Stepped
 from quantopt.ops.sharding import placed_like
 
 TOTALS = frozenset({"squares", "finite"})
-
-
-class Stepped(NamedTuple):
-    """A leaf after its step. Whatever was not asked for is ``None``.
-
-    Attributes:
-        moments: The new moments' float values or codes.
-        metas: Their metadata.
-        update: What to add to the parameter.
-        param: The new parameter.
-        exact: The update before it was rounded to land on a 16-bit value, if it was.
-        correction: The new parameter's next 8 bits, for ``master_weights``.
-        squares: The sum of the squares of the update before any rounding.
-        finite: Whether that update holds neither NaN nor an infinity.
-    """
-
-    moments: Arrays = ()
-    metas: Arrays = ()
-    update: Any = None
-    param: Any = None
-    exact: Any = None
-    correction: Any = None
-    squares: Any = None
-    finite: Any = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
