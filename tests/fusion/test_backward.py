@@ -14,6 +14,8 @@ from flax import nnx
 from jax import lax
 
 import quantopt
+from quantopt._fusion.jaxprs import Graph
+from quantopt._inspect import cards
 
 LAYERS, WIDTH = 3, 64
 X = normal((8, WIDTH), 9)
@@ -241,6 +243,24 @@ def test_the_gradients_never_all_exist(stacked, wrapper):
     lowered = step.lower(params, jax.eval_shape(tx.init, params), shape((2, 256), "float32"))
     used = lowered.compile().memory_analysis().temp_size_in_bytes
     assert used < 0.35 * 4 * sum(x.size for x in jax.tree.leaves(params))
+
+
+@pytest.mark.parametrize("stacked", [True, False])
+def test_on_a_gpu_the_backward_pass_does_not_run_ahead_of_the_steps(stacked):
+    """Otherwise XLA may hold the output layer's gradient through the scan, or all at once."""
+    matrix, tx = jax.ShapeDtypeStruct((WIDTH, WIDTH), "float32"), quantopt.adamw8bit(1e-3)
+    params = [matrix.update(shape=(4, WIDTH, WIDTH)) if stacked else [matrix] * 4, matrix]
+
+    def loss(params, x):
+        if stacked:
+            return (lax.scan(dense, x, params[0])[0] @ params[1]).mean()
+        return (functools.reduce(lambda x, w: dense(x, w)[0], params[0], x) @ params[1]).mean()
+
+    state = jax.eval_shape(tx.init, params)
+    with cards.aimed_at(cards.CARDS["H100"]):
+        jaxpr = jax.make_jaxpr(quantopt.step_in_backward(loss, tx))(params, state, X)
+    first_layer, output_layer = jaxpr.outvars[0], jaxpr.outvars[len(jax.tree.leaves(params)) - 1]
+    assert output_layer in Graph(jaxpr).needed_for([first_layer])
 
 
 def temporaries(loss):
