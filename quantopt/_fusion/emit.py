@@ -123,9 +123,8 @@ class Emission(Evaluation):
             case gradients.Scale(dtype):
                 return [gradients.scale(inputs[0], math.prod(inputs[2:], start=inputs[1]), dtype)]
             case gradients.SumOfSquares() as op:
-                squares = (
-                    inputs[0] if plan.measured(eqn.invars[0], op.total)[1] else bind(op, inputs[0])
-                )
+                is_known = jaxprs.variable(plan.gradient(eqn.invars[0]).source) in plan.totals
+                squares = inputs[0] if is_known else bind(op, inputs[0])
                 return [math.prod((factor * factor for factor in inputs[1:]), start=squares)]
             case gradients.AllFinite() as op:  # A known verdict is a boolean among its inputs.
                 known = [x for x in inputs if jax.typeof(x).dtype == bool]

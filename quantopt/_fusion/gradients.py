@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -53,8 +53,6 @@ class Scale(Operation[jax.Array, jax.Array, jax.Array]):
 class SumOfSquares(Operation[jax.Array, jax.Array]):
     """Sums in float32."""
 
-    total: ClassVar[str] = "squares"
-
     def __call__(self, grad: jax.Array) -> jax.Array:
         return reductions.sum_of_squares(grad)
 
@@ -62,8 +60,6 @@ class SumOfSquares(Operation[jax.Array, jax.Array]):
 @dataclasses.dataclass(frozen=True)
 class AllFinite(Operation[jax.Array, list[jax.Array]]):
     """Looks for NaN and infinities in a list of arrays."""
-
-    total: ClassVar[str] = "finite"
 
     def __call__(self, grads: list[jax.Array]) -> jax.Array:
         return reductions.all_finite(grads)

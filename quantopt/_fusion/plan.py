@@ -92,11 +92,11 @@ class Plan:
         """Returns where an array comes from, and the factors that scale it."""
         return self.products.get(variable(atom), Gradient(atom))
 
-    def measured(self, atom: Atom, total: str) -> tuple[Atom, bool]:
-        """Returns the variable to read for a field of an array's totals, and whether it is that."""
-        source = self.gradient(atom).source
+    def _for_total(self, atom: Atom, total: str) -> Gradient:
+        """Like :meth:`gradient`, with the source's ``total`` in its place if that is known."""
+        source, factors = self.gradient(atom)
         known = self.totals.get(variable(source))
-        return (getattr(known, total), True) if known else (source, False)
+        return Gradient(getattr(known, total) if known else source, factors)
 
     def inputs_of(self, eqn: Equation) -> list[Atom]:
         """Returns what an equation reads once factors are folded and known totals are used.
@@ -109,11 +109,10 @@ class Plan:
                 return jax.tree.leaves((self.gradient(x.grad), x.without_grad()))
             case Scale():
                 return jax.tree.leaves(self.gradient(eqn.outvars[0]))
-            case SumOfSquares() | AllFinite() as op:
-                parts = (
-                    (self.measured(a, op.total)[0], self.gradient(a).factors) for a in eqn.invars
-                )
-                return jax.tree.leaves(list(parts))
+            case SumOfSquares():
+                return jax.tree.leaves(self._for_total(eqn.invars[0], "squares"))
+            case AllFinite():
+                return jax.tree.leaves([self._for_total(atom, "finite") for atom in eqn.invars])
         return list(eqn.invars)
 
     @functools.cached_property
