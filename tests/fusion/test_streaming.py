@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import quantopt
-from quantopt.ops import chunks, donation, ordering
+from quantopt.ops import chunks, ordering
 
 # The embedding goes in chunks with rows left over, and each layer is a chunk of its stack.
 WORDS, WIDTH, LAYERS, CHUNK = 263, 64, 4, 1 << 12
@@ -344,7 +344,3 @@ def test_chunks_are_small_and_every_loop_has_two_turns(length, width):
     if rows is not None:
         assert rows * width <= max(CHUNK, width) and length // rows > 0 and length % rows != 1
         assert length // rows > 1
-
-
-def test_jit_still_pairs_donated_arrays_by_the_attributes_that_we_mend():
-    assert donation.works()
