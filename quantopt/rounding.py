@@ -16,7 +16,7 @@ from quantopt.ops import stochastic
 
 
 class RoundingState(NamedTuple):
-    """State of :func:`round_stochastically`: the steps made, which seed its draws."""
+    """State of :func:`round_stochastically`: the steps made, which seed its random bits."""
 
     steps: jax.Array
 
@@ -57,8 +57,7 @@ def round_stochastically() -> optax.GradientTransformationExtraArgs:
     Rounding to nearest loses every step below half a parameter's spacing. This changes each update
     so that ``optax.apply_updates`` lands on one of the two nearest values, with the right mean.
     quantopt's optimizers do that by themselves, so it is for chains that have none, such as
-    ``optax.adamw`` or ``scale_by_adam`` and a schedule. It needs no key, and leaves wider
-    parameters alone.
+    ``optax.adamw``. It needs no key, and leaves wider parameters alone.
 
     Examples:
         >>> tx = optax.chain(optax.lion(1e-3), quantopt.round_stochastically())

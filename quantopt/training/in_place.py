@@ -19,15 +19,13 @@ from quantopt.training import loss_scale
 
 
 def in_place(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Lets quantopt see a whole chain at once, so that its links work together in any order.
+    """Lets quantopt see a whole chain at once, so that its transformations work in any order.
 
-    A quantopt optimizer at the end of its chain steps in place without this. Wrap the outermost
-    transformation when the chain has more to it, and use the result as before. Then:
+    Most chains need no wrapper. For the others, wrap the outermost transformation. Then:
 
-    - A 16-bit weight is rounded once, at the end, wherever the optimizer,
-      :func:`round_stochastically` or :func:`master_weights` stands. All links see exact updates.
-    - Either of those two is done inside the optimizer's kernel.
-    - A ``loss_scale`` argument to ``update`` is taken off first, so all links see true gradients.
+    - A 16-bit weight is rounded once, at the end, even in eager code or under ``optax.MultiSteps``.
+    - :func:`round_stochastically` or :func:`master_weights` is done inside the optimizer's kernel.
+    - A ``loss_scale`` argument to ``update`` is taken off first, so the chain sees true gradients.
 
     :func:`explain` says which leaves need it, and which cannot be stepped in place at all.
 
