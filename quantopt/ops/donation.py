@@ -50,7 +50,7 @@ def pair_within_memories(module: Any) -> None:
 )
 def works() -> None:
     """Raises unless a lowered function has the attributes that we mend."""
-    host = paging.host_sharding(jax.sharding.SingleDeviceSharding(jax.local_devices()[0]))
+    host = paging.host_sharding(None)
     function = jax.jit(lambda x: x, donate_argnums=0, out_shardings=host)
     module = function.lower(jax.ShapeDtypeStruct((2,), np.float32, sharding=host)).compiler_ir()
     (argument,), (result,) = _attributes(_main_of(module))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -17,7 +18,8 @@ def trial(lost: str, fix: str) -> Callable[[Callable[[], None]], Any]:
         @functools.cache
         def works() -> bool:
             try:
-                attempt()
+                with ThreadPoolExecutor(1) as thread:  # It has none of the caller's mesh or trace.
+                    thread.submit(attempt).result()
             except Exception as error:  # Whatever has changed in JAX, training must go on.
                 message = f"quantopt cannot {lost} on JAX {jax.__version__} ({error!r}). {fix}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
