@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import quantopt
-from quantopt.ops.codec.dither import dither
+from quantopt.ops.codec.dither import ONE_CODE, dither
 from quantopt.ops.codec.kinds import MomentKind
 from quantopt.ops.codec.layout import Layout
 from quantopt.ops.quantized import NAMED_CODECS
@@ -203,7 +203,7 @@ def test_the_format_is_fixed():
 def test_dither_is_uniform_over_time_at_each_position(kind, moment):
     block, position, count = np.ix_(*(np.arange(n, dtype=np.uint32) for n in (4, 32, 1000)))
     offsets = jax.jit(dither, static_argnums=(0, 1))(kind, moment, block, position, count)
-    offsets = np.sort(np.float64(offsets)) + 0.5
+    offsets = np.sort(np.float64(offsets) / ONE_CODE) + 0.5
     assert 0 < offsets.min() < offsets.max() < 1
     assert np.abs(offsets - (np.arange(1000) + 0.5) / 1000).max() < 0.01
 

@@ -157,7 +157,8 @@ def test_every_code_survives_decoding_and_encoding(kind):
     def there_and_back(blocks):
         grid = grids.Grid.unpack(grids.encode(blocks, kind, 8)[1].pack())
         values = grids.decode(codes, grid, kind)
-        return values, grids.to_codes(grids.to_bits(jnp.abs(values)), values, grid, kind, 8, 0.0)
+        size = grids.to_bits(jnp.abs(values))
+        return values, grids._to_codes(values, size, size, grid, kind, 8, 0.0)
 
     values, again = jax.device_get(there_and_back(blocks))
     assert np.isfinite(values).all()

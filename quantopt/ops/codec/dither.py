@@ -8,6 +8,9 @@ import numpy as np
 
 from quantopt.ops.codec.kinds import MomentKind
 
+ONE_CODE = np.float32(2.0**32)
+"""The distance between two codes, in the offsets' units. Leaving those unscaled saves a product."""
+
 GOLDEN = np.uint32(0x9E3779B9)
 WEYL = np.uint32(0xC13FA9A9)
 # With GOLDEN, the fractional parts of (1 + sqrt(5)) / 2, sqrt(2) and (3 + sqrt(13)) / 2. Each is
@@ -23,7 +26,7 @@ def dither(
     count: jax.Array,
     slow: jax.Array | None = None,
 ) -> jax.Array:
-    """Returns offsets from -0.5 to 0.5 that make rounding unbiased, so slow averages never stall.
+    """Returns offsets of up to half a code. They make rounding unbiased, so averages never stall.
 
     They form a Weyl sequence in the step count, which beats white noise, needs no key and lets a
     resumed run repeat exactly. Blocks share shifts of one sequence, so a CPU can tabulate it.
@@ -48,4 +51,4 @@ def dither(
     stride = (_LATER_STRIDE if moment else GOLDEN) if kind.signed else _UNSIGNED_STRIDE
     turn = position * WEYL + (shift * WEYL + count * stride)
     # A cast and not a bitcast, which Mosaic GPU would leave unsigned.
-    return turn.astype(jnp.int32).astype(jnp.float32) * 2.0**-32
+    return turn.astype(jnp.int32).astype(jnp.float32)

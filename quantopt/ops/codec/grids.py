@@ -17,6 +17,8 @@ import numpy as np
 from jax import lax
 
 from quantopt.ops.codec import knees
+from quantopt.ops.codec.dither import ONE_CODE
+from quantopt.ops.codec.intrinsics import abs_or_zero, next_phase
 from quantopt.ops.codec.kinds import MomentKind
 
 HUGE = np.float32(2.0**126)
@@ -31,6 +33,7 @@ _MAX_STEP = 0xFFFFFF << _STEP_SHIFT
 _MAX_KNEE = 250
 _LEAST_NORMAL_KNEE = 32  # Below it, the gap between two codes can be denormal.
 _SIGN_BIT = np.int32(-(2**31))
+_WRAPS_HUGE = np.int32(2**31 - int(HUGE.view(np.int32)))  # Makes bits from HUGE on negative.
 _WHOLE = np.float32(1.5 * 2**_MANTISSA)
 _OCTAVE = 1 << _MANTISSA
 # In units of the last place: about 0.1% of a value. A peak this near a code has not moved.
@@ -69,7 +72,7 @@ def decode(codes: jax.Array, grid: Grid, kind: MomentKind) -> jax.Array:
     codes = codes if kind.signed else codes & 0xFF  # They may have been stored as int8.
     base = grid.knee << _MANTISSA
     magnitude = from_bits(base + jnp.abs(codes) * grid.step) - from_bits(base)
-    return jnp.where(codes < 0, -magnitude, magnitude)
+    return from_bits(to_bits(magnitude) ^ (codes & _SIGN_BIT)) if kind.signed else magnitude
 
 
 def gap(x: jax.Array, grid: Grid) -> jax.Array:
@@ -101,13 +104,20 @@ def encode(
         axis: The axes along which one block lies.
         narrow: Whether :func:`~quantopt.ops.codec.layout.is_narrow` holds for the leaf.
     """
-    size = jnp.abs(x)
-    magnitude = jnp.where(size < HUGE, to_bits(size), np.int32(0))
-    largest = _of_all_shards(lax.pmax, magnitude.max(axis, keepdims=True), axis)
-    stored = jnp.where(size >= HUGE, largest, magnitude)
+    size = to_bits(abs_or_zero(x))
+    magnitude = jnp.where(jnp.abs(x) < HUGE, size, np.int32(0))
+    if kind is MomentKind.RATIO:  # Its grid needs no other measure, and this spares the select.
+        wrapped = (size + _WRAPS_HUGE).max(axis, keepdims=True)
+        largest = jnp.maximum(wrapped, _WRAPS_HUGE) - _WRAPS_HUGE
+    else:
+        largest = magnitude.max(axis, keepdims=True)
+    largest = _of_all_shards(lax.pmax, largest, axis)
+    stored = jnp.minimum(size, largest)
     grid, slow = _choose_grid(magnitude, stored, largest, kind, bits, previous, axis, narrow)
-    offset = 0.0 if dither is None else dither(slow)
-    return to_codes(stored, x, grid, kind, bits, offset), grid
+    x, offset = next_phase(x), 0.0 if dither is None else dither(slow)
+    codes = _to_codes(x, size, largest, grid, kind, bits, offset)
+    # A denominator never collapses to zero.
+    return codes if kind.signed else jnp.maximum(codes, jnp.minimum(magnitude, 1)), grid
 
 
 def _of_all_shards(collective: Any, x: jax.Array, axis: int | tuple[int, ...]) -> jax.Array:
@@ -116,40 +126,46 @@ def _of_all_shards(collective: Any, x: jax.Array, axis: int | tuple[int, ...]) -
     return collective(x, names) if names else x
 
 
-def to_codes(
-    magnitude: jax.Array,
+def _to_codes(
     x: jax.Array,
+    size: jax.Array,
+    largest: jax.Array,
     grid: Grid,
     kind: MomentKind,
     bits: int,
     offset: jax.Array | float,
 ) -> jax.Array:
-    """Returns the codes of magnitudes given as bit patterns, with the signs of ``x``."""
-    height, top = _height(magnitude, grid.knee), kind.top_code(bits)
-    steps = height * (1.0 / grid.step.astype(jnp.float32))
+    """Returns the codes for ``x``. The ``size`` of each value and the ``largest`` are bit patterns.
+
+    One limit on the height serves for infinities and for both ends of the codes' range. It lies so
+    far below the top code that no rounding error can take an offset past that.
+    """
+    top = grid.step * kind.top_code(bits) - (grid.step >> 12)
+    height = jnp.minimum(_height(size, grid.knee), jnp.minimum(_height(largest, grid.knee), top))
+    sign = to_bits(x) & _SIGN_BIT if kind.signed else 0
     if bits == 4 and kind is not MomentKind.MAXIMUM:
-        steps = _by_value(steps, magnitude, grid, kind)
-    if kind.signed:
-        steps = from_bits(to_bits(steps) | (to_bits(x) & _SIGN_BIT))
+        steps = from_bits(to_bits(_by_value(height, grid, kind) * ONE_CODE) | sign)
+    else:
+        per_step = ONE_CODE / grid.step.astype(jnp.float32)
+        steps = height.astype(jnp.float32) * from_bits(to_bits(per_step) | sign)
     # The sum's last place is 1, so adding rounds. That costs a GPU less than a conversion.
-    codes = jnp.minimum(to_bits((steps + offset) + _WHOLE) - _WHOLE.view(np.int32), top)
-    # A denominator never collapses to zero.
-    return jnp.maximum(codes, -top if kind.signed else jnp.minimum(magnitude, 1))
+    return to_bits((steps + offset) * (1 / ONE_CODE) + _WHOLE) - _WHOLE.view(np.int32)
 
 
-def _by_value(steps: jax.Array, magnitude: jax.Array, grid: Grid, kind: MomentKind) -> jax.Array:
-    """Measures the way from one code to the next by value, where ``steps`` has it by logarithm.
+def _by_value(height: jax.Array, grid: Grid, kind: MomentKind) -> jax.Array:
+    """Returns a height in steps, with the way from one code to the next measured by value.
 
     Between 4-bit codes, rounding by logarithm would make an average a quarter too large. A second
     moment rises by addition and falls by multiplication, so it takes the right time to cross a gap
     if only the lower half is measured by value. Where its gaps pass an octave, that would often
     leave it far too small.
     """
-    whole = jnp.minimum(steps.astype(jnp.int32), kind.top_code(4) - 1)
+    steps = height.astype(jnp.float32) * (1.0 / grid.step.astype(jnp.float32))
+    whole = steps.astype(jnp.int32)
     base = grid.knee << _MANTISSA
     code = base + whole * grid.step
     below, above = from_bits(code), from_bits(code + grid.step)
-    share = (from_bits(magnitude) + from_bits(base) - below) / (above - below)
+    share = (from_bits(base + height) - below) / (above - below)
     exact = whole.astype(jnp.float32) + share
     usable = grid.knee >= _LEAST_NORMAL_KNEE
     if not kind.signed:
@@ -159,7 +175,7 @@ def _by_value(steps: jax.Array, magnitude: jax.Array, grid: Grid, kind: MomentKi
 
 def _height(magnitude: jax.Array, knee: jax.Array) -> jax.Array:
     base = knee << _MANTISSA
-    return (to_bits(from_bits(magnitude) + from_bits(base)) - base).astype(jnp.float32)
+    return to_bits(from_bits(magnitude) + from_bits(base)) - base
 
 
 def _choose_grid(
@@ -204,7 +220,7 @@ def _choose_grid(
     # Low bits are filled so that back ends whose last place differs still pick one grid.
     peak = jnp.maximum(largest, _OCTAVE) | 0xFFF
     per_code = np.float32(1 / kind.top_code(bits))
-    step = _height(peak, knee) * per_code
+    step = _height(peak, knee).astype(jnp.float32) * per_code
     # A new signed grid ends at its block's peak, so that rounding noise can never feed on itself.
     # So does one whose codes are an octave apart. Other steps are rounded up, to leave room.
     if not kind.signed:
@@ -236,7 +252,8 @@ def _compare(
     average rounds least on a grid that shrinks with it. So a signed grid stays only while its peak
     rests on one of the top two codes.
     """
-    spare = old.step * np.float32(kind.top_code(bits)) - _height(largest, old.knee)
+    peak = _height(largest, old.knee).astype(jnp.float32)
+    spare = old.step * np.float32(kind.top_code(bits)) - peak
     slack = -16.0 if kind is MomentKind.MAXIMUM else 0.0  # A maximum rests on its code for long.
     fits = (spare >= slack) & (old.step > 0.0) & (jnp.abs(old.knee - new.knee) <= 1)
     if not kind.signed:
