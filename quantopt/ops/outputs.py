@@ -142,7 +142,7 @@ class Update(Output):
     ) -> dict[str, jax.Array]:
         update = to_update(shared, direction, x.param if self.decays else None)
         if self.stride:  # The gradient's memory may hold the direction by now.
-            update = stochastic.round_to(update, self.dtype, self._key(x, update, index))
+            update = stochastic.cast(update, self.dtype, self._key(x, update, index))
         return {"update": update.astype(self.dtype)}
 
 
@@ -177,7 +177,7 @@ class Parameter(Output):
         update = to_update(shared, direction, x.param if self.decays else None)
         new = x.param.astype(update.dtype) + update
         if self.rounds_by:
-            new = stochastic.round_to(new, x.param.dtype, self._key(x, x.grad, index))
+            new = stochastic.cast(new, x.param.dtype, self._key(x, x.grad, index))
         return {"param": new.astype(x.param.dtype)}
 
 

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from quantopt.ops.codec.dither import GOLDEN, WEYL
 from quantopt.ops.codec.grids import from_bits, to_bits
+from quantopt.ops.codec.intrinsics import bits_of_result, upper_halves
 
 HALF_TYPES = (jnp.bfloat16, jnp.float16)
 # Each stride gives a sequence of random bits of its own, since one value can meet three roundings:
@@ -82,3 +83,11 @@ def round_to(x: jax.Array, dtype: DTypeLike, key: Key) -> jax.Array:
     error = jnp.where(size < np.inf, rounded - size, jnp.zeros_like(x))
     # The sum is exact, and its derivative is that of x, as a cast's is.
     return x + lax.stop_gradient(jnp.where(to_bits(x) < 0, -error, error))
+
+
+def cast(x: jax.Array, dtype: DTypeLike, key: Key) -> jax.Array:
+    """Returns what :func:`round_to` does, in ``dtype``. ``x`` must come from arithmetic."""
+    if dtype != jnp.bfloat16 or key.index is None:  # Only whole arrays are ever differentiated.
+        return round_to(x, dtype, key).astype(dtype)
+    # The random bits carry into the magnitude whatever the sign, and leave an infinity as it is.
+    return upper_halves(bits_of_result(x) + random_bits(16, key))
