@@ -20,7 +20,8 @@ from ptx_memory import AddressesOnly, GlobalMemory, KernelError
 WARP = 32
 _SHARED_BYTES = 1 << 16
 _FLOATS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
-_IGNORED = {"bar", "barrier", "fence", "griddepcontrol", "elect"}
+_NAN = np.uint32(0x7FFFFFFF).view(np.float32)  # The only one that float32 arithmetic gives.
+_IGNORED = {"bar", "barrier", "fence", "griddepcontrol", "elect", "pmevent"}
 
 _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
@@ -180,6 +181,10 @@ class _Grid:
         if op.modifiers[-2:-1] == ["f32"]:  # Only the first operand has 16 bits.
             first = self._inputs(op)[0].astype(np.float32)
             return _ELEMENTWISE[op.name](first, self._inputs(op, "f32")[1])
+        if op.kind == "f32" and op.name not in ("abs", "neg", "copysign"):
+            flush = _flushed if "ftz" in op.modifiers else np.asarray
+            result = flush(_ELEMENTWISE[op.name](*map(flush, self._inputs(op))))
+            return np.where(np.isnan(result), _NAN, result)
         if "ftz" in op.modifiers:
             return _flushed(_ELEMENTWISE[op.name](*map(_flushed, self._inputs(op))))
         if op.modifiers[0] not in ("wide", "hi"):

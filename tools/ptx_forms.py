@@ -29,7 +29,7 @@ _FORMS = [
     rf"ld\.param(::entry)?\.[bu]64|(ld|st)\.(global(\.nc)?\.|shared(::cta)?\.)?{_STORED}",
     r"(ld|st)matrix\.sync\.aligned\.m8n8\.x[124](\.trans)?\.shared(::cta)?\.b16",
     # Threads run in lockstep, so these change nothing.
-    r"(bar|barrier|fence|griddepcontrol)\..*|elect\.sync",
+    r"(bar|barrier|fence|griddepcontrol)\..*|elect\.sync|pmevent",
 ]
 _KNOWN = re.compile("|".join(f"(?:{form})" for form in _FORMS))
 

@@ -119,22 +119,41 @@ def step_moments(
     spec: StepSpec, scalars: Sequence[jax.Array], g: jax.Array, x: Operands, blocks: Blocks | None
 ) -> tuple[jax.Array, Results]:
     """Returns the direction and the new state. Only this part of a step needs whole blocks."""
-    shared, own = split_scalars(scalars)
+    direction, moments = apply_rule(spec, scalars, g, x)
+    return direction, stored(spec, scalars, moments, x, blocks)
+
+
+def apply_rule(
+    spec: StepSpec, scalars: Sequence[jax.Array], g: jax.Array, x: Operands
+) -> tuple[jax.Array, Arrays]:
+    """Returns the direction and the new moments, in float32."""
+    own = split_scalars(scalars)[1]
+    if not x.metas:
+        return spec.rule.step(own, g, tuple(m.astype(jnp.float32) for m in x.moments))
+    old_grids = [grids.Grid.unpack(meta) for meta in x.metas]
+    values = tuple(map(grids.decode, x.moments, old_grids, spec.rule.moments.values()))
+    return spec.rule.step(own, g, spec.rule.allow_for_rounding(own, values, old_grids))
+
+
+def stored(
+    spec: StepSpec,
+    scalars: Sequence[jax.Array],
+    moments: Arrays,
+    x: Operands,
+    blocks: Blocks | None,
+) -> Results:
+    """Returns new moments in the form that those of ``x`` have."""
     if x.metas:
         assert blocks is not None
         old_grids = [grids.Grid.unpack(meta) for meta in x.metas]
-        values = tuple(map(grids.decode, x.moments, old_grids, spec.rule.moments.values()))
-        old = spec.rule.allow_for_rounding(own, values, old_grids)
-        direction, moments = spec.rule.step(own, g, old)
         new = Results(*_encode(spec, moments, old_grids, blocks, x.step_count))
     else:
-        direction, moments = spec.rule.step(own, g, tuple(m.astype(jnp.float32) for m in x.moments))
         pairs = zip(moments, x.moments, strict=True)
         new = Results(tuple(m.astype(was.dtype) for m, was in pairs), ())
     if spec.skippable:
-        keep = functools.partial(jnp.where, shared.skip != 0)
+        keep = functools.partial(jnp.where, split_scalars(scalars)[0].skip != 0)
         new = jax.tree.map(keep, Results(x.moments, x.metas), new)
-    return direction, new
+    return new
 
 
 def write_output(

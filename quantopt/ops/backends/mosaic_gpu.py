@@ -1,4 +1,4 @@
-"""The GPU back end: ``block_step`` on a tile of blocks, as a Pallas Mosaic GPU kernel.
+"""The GPU back end: the formulas of ``step.py`` on a tile of blocks, as a Pallas Mosaic GPU kernel.
 
 A warpgroup takes consecutive blocks, one in each row of its tile, wherever they lie. Values go
 straight from global memory to registers, and no thread touches another's.
@@ -21,9 +21,9 @@ from quantopt.ops.backends import mosaic_interpreter
 from quantopt.ops.backends.base import Backend, Target, float_state
 from quantopt.ops.codec.layout import MAX_BLOCK, Layout, ceil_div
 from quantopt.ops.codec.packing import from_nibbles
-from quantopt.ops.codec.tiles import locate
-from quantopt.ops.operands import Operands, Results
-from quantopt.ops.step import Blocks, StepSpec, block_step
+from quantopt.ops.codec.tiles import Addresses, Places, locate
+from quantopt.ops.operands import Arrays, Operands, Results
+from quantopt.ops.step import Blocks, StepSpec, apply_rule, gradient, stored, write_output
 
 _THREADS = 128
 # The kernel writes through its operands. These releases of XLA fuse a neighbouring slice into the
@@ -156,59 +156,77 @@ def _kernel(
     held: Any,
     memory: Any,
 ) -> None:
-    """Steps one tile. ``held`` is a ``TileLayout``, and ``memory`` loads and stores."""
+    """Steps one tile. ``held`` is a ``TileLayout``, and ``memory`` loads and stores.
+
+    Fences keep three phases apart, so that a thread waits for memory once and needs few registers:
+
+    1. It loads everything.
+    2. It applies the rule to a few cells at a time, and stores the output.
+    3. It encodes the new moments, and stores them.
+    """
     first_block = tile_number * np.int32(tile.rows)
     first = lax.div(first_block, np.int32(layout.blocks_per_segment))
-    number, cell = first_block + held.iota((tile.rows,)), held.iota((tile.rows, tile.width))
+    where = first_block + held.iota((tile.rows,)), held.iota((tile.rows, tile.width))
+    padded = bool(layout.block != tile.width or layout.segment % tile.width)
+    masked = padded or layout.blocks % tile.rows != 0
+    pitch = tile.lanes * tile.vector if layout.bits == 8 else 0
+    at_value, at_byte, at_word = held.call(functools.partial(offsets, layout, tile), *where, first)
+    values = Addresses(first, layout.segment, at_value, held.cells, masked, pitch)
+    codes = values._replace(stride=layout.segment_bytes, offsets=at_byte)
+    words = Addresses(first, 0, at_word, held.rows, masked, 0)
 
-    def maths(scalars: list[jax.Array], x: Operands, number: jax.Array, cell: jax.Array) -> Results:
-        at = locate(layout, number, cell, tile.width)
-        padded = layout.block != tile.width or layout.segment % tile.width
-        blocks = Blocks(
-            bits=layout.bits,
-            number=number.astype(jnp.uint32),
-            position=at.position.astype(jnp.uint32),
-            index=at.index(layout),
-            valid=at.valid if padded else None,
-        )
-        moments = tuple(m.astype(jnp.int32) for m in x.moments) if x.metas else x.moments
-        if at.shift is not None:
-            kinds = spec.rule.moments.values()
-            moments = tuple(map(from_nibbles, (m >> at.shift for m in moments), kinds))
-        # Mosaic cannot select between 8-bit values.
-        correction = None if x.correction is None else x.correction.astype(jnp.int32)
-        result = block_step(
-            spec, scalars, x._replace(moments=moments, correction=correction), blocks
-        )
-        if at.shift is None:
-            return result
-        return result._replace(moments=tuple((m & 15) << at.shift for m in result.moments))
-
-    at_value, at_byte, at_word = held.call(
-        functools.partial(offsets, layout, tile), number, cell, first
-    )
-    values = first, layout.segment, at_value, held.cells
-    codes = first, layout.segment_bytes, at_byte, held.cells
-    words = first, 0, at_word, held.rows
     scalars = [old.scalars[i] for i in range(len(old.scalars))]
     x = Operands(
         scalars=None,  # type: ignore[arg-type]
         step_count=old.step_count[0],
         seed=None if old.seed is None else old.seed[0],
-        grad=memory.load(old.grad, *values),
-        param=None if old.param is None else memory.load(old.param, *values),
-        moments=tuple(memory.load(ref, *codes) for ref in old.moments),
-        metas=tuple(memory.load(ref, *words) for ref in old.metas),
-        correction=None if old.correction is None else memory.load(old.correction, *values),
+        grad=memory.load(old.grad, values),
+        param=None if old.param is None else memory.load(old.param, values),
+        moments=tuple(memory.load(ref, codes) for ref in old.moments),
+        metas=tuple(memory.load(ref, words) for ref in old.metas),
+        correction=None if old.correction is None else memory.load(old.correction, values),
     )
-    result = held.call(maths, scalars, x, number, cell)
+    memory.fence()
+
+    def advance(scalars: list[jax.Array], x: Operands, where: Arrays) -> tuple[Any, Arrays]:
+        at = locate(layout, where[0], where[1], tile.width)
+        x = _widened(spec, x, at)
+        g = gradient(spec, scalars, x)
+        direction, moments = apply_rule(spec, scalars, g, x)
+        return write_output(spec, scalars, direction, g, x, at.index(layout)), moments
+
+    arrays, moments = held.call_in_parts(advance, scalars, x, where)
     for name in spec.output.arrays(old):
         ref = getattr(new, name)
-        memory.store(ref, *values, getattr(result, name).astype(ref.dtype))
-    for ref, moment in zip(new.moments, result.moments, strict=True):
-        memory.store(ref, *codes, moment.astype(ref.dtype), fold=layout.bits == 4)
-    for ref, meta in zip(new.metas, result.metas, strict=True):
-        memory.store(ref, *words, meta)
+        memory.store(ref, values, arrays[name].astype(ref.dtype))
+    memory.fence()
+
+    def encode(scalars: list[jax.Array], x: Operands, where: Arrays, moments: Arrays) -> Results:
+        at = locate(layout, where[0], where[1], tile.width)
+        valid = at.valid if padded and not spec.rule.keeps_zeros else None  # Padding loads as zero.
+        number, position = where[0].astype(jnp.uint32), at.position.astype(jnp.uint32)
+        blocks = Blocks(layout.bits, number, position, None, valid)
+        state = stored(spec, scalars, moments, _widened(spec, x, at), blocks)
+        if at.shift is None:
+            return state
+        return state._replace(moments=tuple((m & 15) << at.shift for m in state.moments))
+
+    state = held.call(encode, scalars, x, where, moments)
+    for ref, moment in zip(new.moments, state.moments, strict=True):
+        memory.store(ref, codes, moment.astype(ref.dtype), fold=layout.bits == 4)
+    for ref, meta in zip(new.metas, state.metas, strict=True):
+        memory.store(ref, words, meta)
+
+
+def _widened(spec: StepSpec, x: Operands, at: Places) -> Operands:
+    """Makes codes and corrections int32. Mosaic cannot select between 8-bit values."""
+    moments = tuple(m.astype(jnp.int32) for m in x.moments) if x.metas else x.moments
+    if at.shift is not None:
+        moments = tuple(
+            map(from_nibbles, (m >> at.shift for m in moments), spec.rule.moments.values())
+        )
+    correction = None if x.correction is None else x.correction.astype(jnp.int32)
+    return x._replace(moments=moments, correction=correction)
 
 
 BACKEND = Backend(

@@ -16,7 +16,10 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
 
-from quantopt.ops.backends import mosaic_maths
+from quantopt.ops.backends import mosaic_maths, mosaic_memory
+from quantopt.ops.codec.layout import ceil_div
+
+_MOST_PARTS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +52,10 @@ class TileLayout:
     def iota(self, shape: tuple[int, ...]) -> jax.Array:
         """Numbers the last axis of a value for each row, or for each cell."""
         layout = self.cells if len(shape) == 2 else self.rows
-        return plgpu.broadcasted_iota(jnp.int32, shape, len(shape) - 1, layout=layout)
+        numbers = plgpu.broadcasted_iota(jnp.int32, shape, len(shape) - 1, layout=layout)
+        if len(shape) == 1:
+            return numbers
+        return mosaic_maths.relative_iota(numbers, layout, self.lanes * self.vector)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls ``function``, which sees each ``(rows,)`` argument as a column."""
@@ -61,6 +67,21 @@ class TileLayout:
         results = self._replay(jaxpr, jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
+    def call_in_parts(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Like :meth:`call`, for a function with no reductions, on a few columns at a time.
+
+        Given all of a thread's cells at once, ptxas interleaves them and takes over 150 registers.
+        """
+        width = max(x.shape[1] for x in jax.tree.leaves(args) if x.ndim == 2)
+        unit, parts = 4 * self.lanes, []
+        columns = unit * ceil_div(width, unit * _MOST_PARTS)
+        for start in range(0, width, columns):
+            at = slice(start, min(start + columns, width))
+            part = jax.tree.map(lambda x, at=at: x[:, at] if x.ndim == 2 else x, args)
+            parts.append(self.call(function, *part))
+            mosaic_memory.fence()
+        return jax.tree.map(lambda *each: mosaic_maths.concatenate(self.cells, *each), *parts)
+
     def _replay(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *args], strict=True))
 
@@ -70,23 +91,34 @@ class TileLayout:
         for eqn in jaxpr.eqns:
             inner = eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr")
             operands = read(eqn.invars)
-            results = self._replay(inner, operands) if inner else [self._apply(eqn, operands)]
+            if eqn.params.get("name") == "next_phase":
+                mosaic_memory.fence()
+            is_call = inner and not self._ptx(eqn)
+            results = self._replay(inner, operands) if is_call else [self._apply(eqn, operands)]
             values.update(zip(eqn.outvars, results, strict=True))
         return read(jaxpr.outvars)
 
-    def _apply(self, eqn: core.JaxprEqn, operands: list[Any]) -> jax.Array:
+    def _ptx(self, eqn: Any) -> list[str] | None:
+        """Returns our own code for an operation on each cell or on each row, if we have any."""
+        result = eqn.outvars[0].aval
+        if not eqn.invars or result.ndim != 2:
+            return None
+        name, cells = eqn.params.get("name", eqn.primitive.name), min(self.vector, result.shape[1])
+        return mosaic_maths.ptx_for(name, cells, eqn.invars[0].aval.dtype, result.dtype)
+
+    def _apply(self, eqn: Any, operands: list[Any]) -> jax.Array:
         name, result = eqn.primitive.name, eqn.outvars[0].aval
         if not name.startswith("reduce_"):
-            operands = [self._broadcast(x, result.shape) for x in operands]  # type: ignore[attr-defined]
+            operands = [self._broadcast(x, result.shape) for x in operands]
         if name in ("broadcast_in_dim", "stop_gradient"):
             return operands[0]
-        if name in ("min", "max") and result.dtype == jnp.float32:  # type: ignore[attr-defined]
+        if name in ("min", "max") and result.dtype == jnp.float32:
             # Mosaic's own carry NaN, by an instruction that a T4 lacks. Ours never meet one.
             a, b = operands
             return lax.select(a < b if name == "min" else a > b, a, b)
-        per_cell = jnp.ndim(operands[0]) == 2 and operands[0].dtype == jnp.float32
-        if name in mosaic_maths.OPERATIONS and per_cell:
-            return mosaic_maths.apply(name, self.cells, *operands)
+        if ptx := self._ptx(eqn):
+            layout = self.cells if operands[0].ndim == 2 else self.rows
+            return mosaic_maths.apply(ptx, result.dtype, layout, *operands)
         return eqn.primitive.bind(*operands, **eqn.params)
 
     def _broadcast(self, x: Any, shape: tuple[int, ...]) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,27 @@ class Places(NamedTuple):
         """Returns each value's place in the flattened leaf, modulo 2**32."""
         segment, column = self.segment.astype(jnp.uint32), self.column.astype(jnp.uint32)
         return segment * np.uint32(layout.segment) + column
+
+
+class Addresses(NamedTuple):
+    """Where a tile's cells lie in a flat array: at ``first * stride + offsets``, in 64 bits.
+
+    Attributes:
+        first: The tile's first segment.
+        stride: The length of a segment in that array.
+        offsets: An int32 for each cell. A negative one masks its cell.
+        layout: How the threads hold ``offsets``.
+        masked: Whether any offset can be negative.
+        pitch: The distance from each of a thread's registers to its next, or 0 if that varies. With
+            a pitch, every register after a masked one must be masked too.
+    """
+
+    first: jax.Array
+    stride: int
+    offsets: jax.Array
+    layout: Any
+    masked: bool
+    pitch: int
 
 
 def locate(layout: Layout, number: jax.Array, cell: jax.Array, width: int) -> Places:

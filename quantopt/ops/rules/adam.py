@@ -86,6 +86,10 @@ class Adam(Rule):
         moments = {"mu": first, "nu": MomentKind.SQUARE}
         return moments | {"nu_max": MomentKind.MAXIMUM} if self.amsgrad else moments
 
+    @property
+    def keeps_zeros(self) -> bool:
+        return not self.belief
+
     def step(
         self, scalars: Sequence[jax.Array], g: jax.Array, old: Moments
     ) -> tuple[jax.Array, Moments]:

@@ -54,6 +54,11 @@ class Rule:
         """Whether the direction is always -1, 0, 1 or NaN, and so fits in a byte."""
         return False
 
+    @property
+    def keeps_zeros(self) -> bool:
+        """Whether moments of zero stay zero with no gradient, so that padding needs no mask."""
+        return True
+
     def initial_values(
         self, scalars: Callable[[], Sequence[ArrayLike]]
     ) -> tuple[ArrayLike, ...] | None:
