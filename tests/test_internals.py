@@ -63,6 +63,11 @@ def test_an_equation_names_its_transformation():
     assert "optax.ema gets" in str(quantopt.explain(tx, STACK.astype(jnp.bfloat16)))
 
 
+def test_an_equation_names_our_transformation():
+    tx = optax.chain(optax.MultiSteps(SGD, 2), quantopt.clip_by_global_norm(1.0))
+    assert "from quantopt.clip_by" in str(quantopt.explain(tx, STACK.astype(jnp.bfloat16)))
+
+
 def test_paged_state_is_paired_within_its_memory():
     tx = quantopt.sgd8bit(0.5, 0.9, paged=True)
     swapped = jax.jit(lambda a, b: (a + 1, tx.update(STACK, b)[1]), donate_argnums=1)
