@@ -18,7 +18,7 @@ from quantopt._engine.scalars import RateAndDecay
 from quantopt._engine.storage import LeafStorage, Storage, encode_moments
 from quantopt._fusion.gradients import as_product
 from quantopt._fusion.rounding import Rounding, usual_results
-from quantopt._fusion.step import Kernel, Step, update_dtype
+from quantopt._fusion.step import Kernel, Step
 from quantopt._fusion.stepper import Stepper
 from quantopt._trees import Flat, as_float_array, leaf_name, mask_leaves
 from quantopt.ops import backends, call, paging
@@ -27,6 +27,7 @@ from quantopt.ops.codec.grids import GRID_OF_ZEROS
 from quantopt.ops.codec.layout import Layout, is_narrow
 from quantopt.ops.operands import Operands, Stepped
 from quantopt.ops.ordering import after
+from quantopt.ops.outputs import update_dtype
 from quantopt.ops.rules import Rule
 from quantopt.ops.stochastic import HALF_TYPES
 from quantopt.state import FORMAT_VERSION, Variant, read_count, saturated, variant_of

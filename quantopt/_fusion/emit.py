@@ -21,10 +21,12 @@ from quantopt._fusion.jaxprs import Equation, Evaluation, Graph
 from quantopt._fusion.plan import Plan
 from quantopt._fusion.primitive import bind, operands_of, operation_of, path_of, results_of
 from quantopt._fusion.rounding import AfterMaster, Round, with_update_dtype
-from quantopt._fusion.step import Kernel, update_dtype
+from quantopt._fusion.step import Kernel
 from quantopt._fusion.stepper import LeafStep, Stepper
 from quantopt._trees import Flat, apply_updates
 from quantopt.ops.operands import Stepped
+from quantopt.ops.outputs import update_dtype
+from quantopt.ops.reductions import Product
 
 
 class Emission(Evaluation):
@@ -123,13 +125,16 @@ class Emission(Evaluation):
             case gradients.Scale(dtype):
                 return [gradients.scale(inputs[0], math.prod(inputs[2:], start=inputs[1]), dtype)]
             case gradients.SumOfSquares() as op:
-                is_known = jaxprs.variable(plan.gradient(eqn.invars[0]).source) in plan.totals
-                squares = inputs[0] if is_known else bind(op, inputs[0])
-                return [math.prod((factor * factor for factor in inputs[1:]), start=squares)]
-            case gradients.AllFinite() as op:  # A known verdict is a boolean among its inputs.
-                known = [x for x in inputs if jax.typeof(x).dtype == bool]
-                rest = {id(x): x for x in inputs if jax.typeof(x).dtype != bool}
-                return [jnp.stack([bind(op, list(rest.values())), *known]).all()]
+                ((is_known, x),) = self._reduced(eqn)
+                if is_known:
+                    return [x.source if x.factor is None else x.source * x.factor**2]
+                return [bind(op, x)]
+            case gradients.AllFinite() as op:
+                pairs = self._reduced(eqn)
+                rest = [x._replace(source=jnp.ones(())) if known else x for known, x in pairs]
+                return [
+                    jnp.stack([bind(op, rest), *(x.source for known, x in pairs if known)]).all()
+                ]
             case gradients.OwnLossScale() if plan.unscaled:
                 return [jnp.ones_like(inputs[0])]
             case AfterMaster() if eqn in plan.postponed:
@@ -142,6 +147,12 @@ class Emission(Evaluation):
         if jaxprs.is_branch(eqn) and jaxprs.holds(eqn, "quantopt"):
             return jaxprs.run_branch(eqn, inputs, self._side)
         return jaxprs.rebind(eqn, inputs)
+
+    def _reduced(self, eqn: Equation) -> list[tuple[bool, Product]]:
+        values: Any = [(known, self.get(gradient)) for known, gradient in self.plan.reduced(eqn)]
+        return [
+            (known, Product(x, math.prod(rest) if rest else None)) for known, (x, rest) in values
+        ]
 
     def _side(self, jaxpr: core.ClosedJaxpr, *inputs: Any) -> list[Any]:
         return Emission(self.plan, self._wanted, Stepper(), (jaxpr, *inputs)).finish(jaxpr.outvars)

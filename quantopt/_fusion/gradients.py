@@ -14,54 +14,49 @@ from jax.typing import ArrayLike, DTypeLike
 from quantopt._fusion import facts
 from quantopt._fusion.primitive import Operation, bind
 from quantopt.ops import reductions
+from quantopt.ops.reductions import Product
 
 _Value = TypeVar("_Value")
 
 
-class Product(NamedTuple):
-    """A gradient as an earlier one times a float32 scalar, or as itself if that is ``None``."""
-
-    source: jax.Array
-    factor: jax.Array | None
-
-
 class Totals(NamedTuple, Generic[_Value]):
-    """A gradient's sum of squares, and whether it is all finite."""
+    """The sum of squares of a gradient over any ``divisor``, and whether that is all finite."""
 
     squares: _Value
     finite: _Value
+    divisor: _Value | None = None
 
 
 @jax.jit
-def totals_of(grad: jax.Array) -> Totals[jax.Array]:
-    """Reduces a gradient, or a part of one."""
-    return Totals(reductions.sum_of_squares(grad), jnp.isfinite(grad).all())
+def totals_of(grad: jax.Array, divisor: jax.Array | None) -> Totals[jax.Array]:
+    """Reduces a gradient, or a part of one. The ``divisor`` is its loss scale."""
+    values = Product(grad, None if divisor is None else 1 / divisor).values()
+    return Totals(reductions.sum_of_squares(values), jnp.isfinite(values).all(), divisor)
 
 
 @dataclasses.dataclass(frozen=True)
 class Scale(Operation[jax.Array, jax.Array, jax.Array]):
-    """Multiplies in float32 or wider, and casts the product to ``dtype``."""
+    """Multiplies by a scalar in float32 or wider, and casts the product to ``dtype``."""
 
     dtype: np.dtype
 
     def __call__(self, grad: jax.Array, factor: jax.Array) -> jax.Array:
-        wide = jnp.float64 if grad.dtype == jnp.float64 else jnp.float32
-        return (grad.astype(wide) * factor.astype(wide)).astype(self.dtype)
+        return Product(grad, factor).values().astype(self.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
-class SumOfSquares(Operation[jax.Array, jax.Array]):
-    """Sums in float32."""
+class SumOfSquares(Operation[jax.Array, Product]):
+    """Multiplies before it squares, since a gradient with a large loss scale would overflow."""
 
-    def __call__(self, grad: jax.Array) -> jax.Array:
-        return reductions.sum_of_squares(grad)
+    def __call__(self, grad: Product) -> jax.Array:
+        return reductions.sum_of_squares(grad.values())
 
 
 @dataclasses.dataclass(frozen=True)
-class AllFinite(Operation[jax.Array, list[jax.Array]]):
+class AllFinite(Operation[jax.Array, list[Product]]):
     """Looks for NaN and infinities in a list of arrays."""
 
-    def __call__(self, grads: list[jax.Array]) -> jax.Array:
+    def __call__(self, grads: list[Product]) -> jax.Array:
         return reductions.all_finite(grads)
 
 
@@ -85,17 +80,14 @@ def scale(grad: jax.Array, factor: ArrayLike, dtype: DTypeLike | None = None) ->
 
 def as_product(grad: jax.Array) -> Product:
     """Undoes :func:`scale`."""
-    return facts.get(grad, Product) or Product(grad, None)
+    return facts.get(grad, Product) or Product(grad)
 
 
 def sum_of_squares(grad: jax.Array) -> jax.Array:
     """Returns the float32 sum of ``grad**2``, without writing a scaled gradient to memory."""
-    source, factor = as_product(grad)
-    squares = bind(SumOfSquares(), source)
-    return squares if factor is None else squares * factor * factor
+    return bind(SumOfSquares(), as_product(grad))
 
 
 def all_finite(grads: Sequence[jax.Array]) -> jax.Array:
     """Returns whether the gradients hold neither NaN nor an infinity."""
-    parts = {id(array): array for array in jax.tree.leaves(list(map(as_product, grads)))}.values()
-    return bind(AllFinite(), list(parts))
+    return bind(AllFinite(), list(map(as_product, grads)))

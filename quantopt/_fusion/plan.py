@@ -92,11 +92,19 @@ class Plan:
         """Returns where an array comes from, and the factors that scale it."""
         return self.products.get(variable(atom), Gradient(atom))
 
-    def _for_total(self, atom: Atom, total: str) -> Gradient:
-        """Like :meth:`gradient`, with the source's ``total`` in its place if that is known."""
-        source, factors = self.gradient(atom)
-        known = self.totals.get(variable(source))
-        return Gradient(getattr(known, total) if known else source, factors)
+    def reduced(self, eqn: Equation) -> list[tuple[bool, Gradient]]:
+        """Returns what a :class:`SumOfSquares` or an :class:`AllFinite` reads for each array.
+
+        Where the boolean is true, the source is not the array but its total, which is known.
+        """
+        is_sum, (x,), found = isinstance(operation_of(eqn), SumOfSquares), operands_of(eqn), []
+        for atom, factor in [x] if is_sum else x:
+            source, factors = self.gradient(atom)
+            if known := self.totals.get(variable(source)):
+                source = known.squares if is_sum else known.finite
+                factors += tuple(jax.tree.leaves(known.divisor))
+            found.append((bool(known), Gradient(source, (*factors, *jax.tree.leaves(factor)))))
+        return found
 
     def inputs_of(self, eqn: Equation) -> list[Atom]:
         """Returns what an equation reads once factors are folded and known totals are used.
@@ -109,10 +117,8 @@ class Plan:
                 return jax.tree.leaves((self.gradient(x.grad), x.without_grad()))
             case Scale():
                 return jax.tree.leaves(self.gradient(eqn.outvars[0]))
-            case SumOfSquares():
-                return jax.tree.leaves(self._for_total(eqn.invars[0], "squares"))
-            case AllFinite():
-                return jax.tree.leaves([self._for_total(atom, "finite") for atom in eqn.invars])
+            case SumOfSquares() | AllFinite():
+                return jax.tree.leaves([gradient for _, gradient in self.reduced(eqn)])
         return list(eqn.invars)
 
     @functools.cached_property

@@ -39,5 +39,5 @@ class Selective(Operation[Stepped, *Args]):
         elif "squares" not in self.wanted:
             moves["squares"] = None
         if "finite" in self.wanted:
-            moves["finite"] = reductions.all_finite([new.update])
+            moves["finite"] = reductions.all_finite([reductions.Product(new.update)])
         return new._replace(**moves, correction=placed_like(new.correction, x.correction))

@@ -188,16 +188,6 @@ class Step(Kernel, Moving[Operands, Any]):
         )
 
 
-def update_dtype(grad: jax.Array, param: jax.Array | None) -> jnp.dtype:
-    """Returns the wider of the two dtypes, as in Optax."""
-    if param is None:
-        # The parameter may be float32, and a small step would underflow in float16.
-        return jnp.dtype(jnp.float32) if grad.dtype == jnp.float16 else grad.dtype
-    if grad.dtype == param.dtype:
-        return grad.dtype
-    return jnp.dtype(jnp.float64 if jnp.float64 in (grad.dtype, param.dtype) else jnp.float32)
-
-
 def _stepped(new: Results) -> Stepped:
     return Stepped(**new._asdict())
 

@@ -16,7 +16,7 @@ from quantopt._fusion.rounding import Rounder
 from quantopt._fusion.step import Kernel, Step
 from quantopt._trees import leaf_seed
 from quantopt.ops import paging
-from quantopt.ops.operands import Operands, SharedScalars, Stepped
+from quantopt.ops.operands import Operands, Stepped, with_scalar
 
 # XLA fits smaller updates into gaps. Tying one to its gradient's memory can raise the peak.
 _LARGE = 1 << 20
@@ -86,9 +86,3 @@ class Stepper:
                 folded = with_scalar(folded, "skip", lambda skip: jnp.where(self._skip, 1.0, skip))
             self._folded[key] = folded, (scalars, factors)
         return self._folded[key][0]
-
-
-def with_scalar(scalars: jax.Array, name: str, change: Any) -> jax.Array:
-    """Returns a step's scalars, with ``change`` applied to the shared one of this name."""
-    i = SharedScalars._fields.index(name)
-    return jnp.concatenate([scalars[:i], change(scalars[i : i + 1]), scalars[i + 1 :]])

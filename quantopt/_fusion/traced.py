@@ -53,9 +53,9 @@ class TracedUpdate:
 
     @classmethod
     def of(
-        cls, update: UpdateFunction, grads: Any, state: Any, params: Any, with_totals: bool = False
+        cls, update: UpdateFunction, grads: Any, state: Any, params: Any, totals_of: Any = None
     ) -> TracedUpdate:
-        """Traces ``update``. Shapes serve as well as arrays."""
+        """Traces ``update`` on arrays or shapes. ``totals_of`` gives the types of any totals."""
         leaves, tree = jax.tree.flatten((grads, state, params))
 
         def stand_in(leaf: Any, arrays: Iterator[jax.Array]) -> Any:
@@ -68,9 +68,7 @@ class TracedUpdate:
             return update(*jax.tree.unflatten(tree, [stand_in(leaf, given) for leaf in leaves]))
 
         arrays = [gradients.as_product(leaf).source for leaf in arrays_in(leaves)]
-        types = [
-            gradients.totals_of.trace(g).jaxpr.out_avals for g in arrays_in(grads) if with_totals
-        ]
+        types = [] if totals_of is None else [totals_of(grad) for grad in arrays_in(grads)]
         jaxpr, shapes = jax.make_jaxpr(flat_update, return_shape=True)(arrays, types)
         jaxpr = jaxprs.inlined(jaxpr, quantopt_p.name)
         inputs, outputs = iter(jaxpr.invars), iter(jaxpr.outvars)
@@ -88,8 +86,8 @@ class TracedUpdate:
             old_state=[next(inputs) if arrays_in(x) else None for x in jax.tree.leaves(state)],
             params=by_path(params, inputs),
             totals={
-                grad: gradients.Totals(next(inputs), next(inputs))
-                for grad in jaxpr.invars[: len(types)]
+                grad: jax.tree.map(lambda _: next(inputs), each)
+                for grad, each in zip(jaxpr.invars, types, strict=False)
             },
             updates=by_path(shapes[0], outputs),
             new_state=list(outputs),

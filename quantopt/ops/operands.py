@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from quantopt.ops.codec.layout import Layout
@@ -32,6 +33,12 @@ def split_scalars(scalars: Sequence[jax.Array]) -> tuple[SharedScalars, Sequence
     """Returns the shared scalars, and the rule's own."""
     shared = len(SharedScalars._fields)
     return SharedScalars(*scalars[:shared]), scalars[shared:]
+
+
+def with_scalar(scalars: jax.Array, name: str, change: Any) -> jax.Array:
+    """Returns a step's scalars, with ``change`` applied to the shared one of this name."""
+    i = SharedScalars._fields.index(name)
+    return jnp.concatenate([scalars[:i], change(scalars[i : i + 1]), scalars[i + 1 :]])
 
 
 class Operands(NamedTuple):

@@ -248,6 +248,16 @@ class Move(Output):
         return {"update": difference(arrays.pop("param"), x.param).astype(self.dtype)} | arrays
 
 
+def update_dtype(grad: jax.Array, param: jax.Array | None) -> jnp.dtype:
+    """Returns the wider of the two dtypes, as in Optax."""
+    if param is None:
+        # The parameter may be float32, and a small step would underflow in float16.
+        return jnp.dtype(jnp.float32) if grad.dtype == jnp.float16 else grad.dtype
+    if grad.dtype == param.dtype:
+        return grad.dtype
+    return jnp.dtype(jnp.float64 if jnp.float64 in (grad.dtype, param.dtype) else jnp.float32)
+
+
 def difference(new: jax.Array, old: jax.Array) -> jax.Array:
     """Returns, in float32, what to add to ``old`` to get ``new``. Both may be infinite."""
     new, old = new.astype(jnp.float32), old.astype(jnp.float32)

@@ -17,6 +17,7 @@ import optax
 from quantopt._engine import checks
 from quantopt._fusion.backward.run import run
 from quantopt._fusion.backward.schedule import Schedule
+from quantopt._fusion.plan import Plan
 from quantopt._fusion.reasons import Blocker, Reason
 from quantopt._trees import Flat, short_name
 from quantopt.report import unit_for
@@ -118,7 +119,13 @@ class BackwardStep:
                 f"params holds Flax's {_OVERWRITTEN!r} collection, whose FP8 scales must be "
                 "replaced by their gradients. Use Flax's TrainState for this model."
             )
-        return Schedule(loss, params, lambda g: plan_of(self.tx, (g, state, params), extra, True))
+
+        def plan_for(grads: Any, totals_of: Any) -> Plan:
+            return plan_of(self.tx, (grads, state, params), extra, totals_of)
+
+        scale = extra.get("loss_scale")
+        scale = None if scale is None else jnp.asarray(checks.loss_scale(scale), jnp.float32)
+        return Schedule(loss, params, plan_for, scale)
 
     def __call__(
         self, params: optax.Params, state: optax.OptState, *args: Any, **extra: Any
@@ -133,8 +140,7 @@ class BackwardStep:
         grads = [grad.aval for grad in schedule.backward.grads]
         _warn_of_lost_saving(grads, [route.blocker for route in schedule.routes])
         new = run(schedule, params, self.update_norm)
-        norm = new.grad_norm / checks.loss_scale(extra.get("loss_scale"))
-        return new.params, new.state, Metrics(*new.values, norm, new.update_norm)
+        return new.params, new.state, Metrics(*new.values, new.grad_norm, new.update_norm)
 
     def explain(self, params: optax.Params, *args: Any, **extra: Any) -> BackwardPlan:
         """Says when each leaf is stepped, and why if that is at the end. Print the result.
@@ -168,9 +174,9 @@ def step_in_backward(
 ) -> BackwardStep:
     """Returns a train step in which the gradients never all exist at once.
 
-    The result is ``step(params, state, *args, **extra) -> (params, state, metrics)``. It gives what
-    ``jax.grad`` and :func:`apply_gradients` give, with the state of ``tx`` itself, but steps each
-    layer as soon as its gradient exists, inside the backward scan if the layers are scanned.
+    The result is ``step(params, state, *args, **extra) -> (params, state, metrics)``. It does what
+    ``jax.grad`` and :func:`apply_gradients` do, up to the random rounding of codes. But it steps
+    each layer as soon as its gradient exists, inside the backward scan if the layers are scanned.
     ``args`` go to ``loss_fn`` and ``extra`` to ``tx``. A ``loss_scale`` also goes to a ``loss_fn``
     that has an argument of that name. ``metrics`` has ``loss``, ``aux``, ``grad_norm`` and
     ``update_norm``. Jit it, and donate the parameters and the state.

@@ -92,13 +92,13 @@ def apply_gradients(
 
 
 def plan_of(
-    tx: Any, arguments: tuple[Any, Any, Any], extra: dict[str, Any], with_totals: bool = False
+    tx: Any, arguments: tuple[Any, Any, Any], extra: dict[str, Any], totals_of: Any = None
 ) -> Plan:
     """Traces and plans ``tx.update`` on the gradients, the state and the parameters."""
     scale, others = extra.get("loss_scale"), {k: v for k, v in extra.items() if k != "loss_scale"}
     update = loss_scale.on_true_gradients(links.with_extra_args(tx), scale, others)
     return find(
-        TracedUpdate.of(update, *arguments, with_totals), unscaled=scale is not None, is_whole=True
+        TracedUpdate.of(update, *arguments, totals_of), unscaled=scale is not None, is_whole=True
     )
 
 

@@ -104,3 +104,27 @@ def test_optaxs_moments_of_float16_weights_hold_small_true_gradients(tx, wrap):
         return np.float32(updates)
 
     assert_close(moved(jnp.float16), moved(jnp.float32), 2e-3)
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_clipping_holds_under_a_scale_whose_square_overflows(in_backward):
+    tx = quantopt.apply_if_finite(optax.chain(quantopt.clip_by_global_norm(1.0), SGD), 3)
+
+    def loss(params, loss_scale):
+        return loss_scale * (params * GRADS).sum()
+
+    @jax.jit
+    def step(params, scale):
+        if in_backward:
+            return quantopt.step_in_backward(loss, tx)(params, tx.init(params), loss_scale=scale)[0]
+        grads = jax.grad(loss)(params, scale)
+        return quantopt.apply_gradients(tx, grads, tx.init(params), params, loss_scale=scale)[0]
+
+    assert_close(step(0 * PARAMS, 2.0**100), -0.01 * GRADS / np.linalg.norm(GRADS), 1e-5)
+
+
+def test_a_gradient_that_overflows_once_it_is_unscaled_is_skipped():
+    tx, grads = quantopt.apply_if_finite(SGD, 3), np.full_like(GRADS, 2e38)
+    step = jax.jit(lambda p: quantopt.apply_gradients(tx, grads, tx.init(p), p, loss_scale=0.25))
+    params, state = step(PARAMS)
+    assert state.total_notfinite == 1 and (params == PARAMS).all()

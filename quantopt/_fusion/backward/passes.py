@@ -13,14 +13,14 @@ import jax.numpy as jnp
 from quantopt._fusion import jaxprs
 from quantopt._fusion.backward.scans import Scanned, run_scan
 from quantopt._fusion.backward.schedule import AT_END, WHEN_READY, Schedule
-from quantopt._fusion.backward.trace import BackwardPass, Stack
+from quantopt._fusion.backward.trace import Stack
 from quantopt._fusion.emit import Emission
-from quantopt._fusion.gradients import Totals, totals_of
+from quantopt._fusion.gradients import Totals
 from quantopt._fusion.jaxprs import Equation, Evaluation
 from quantopt._fusion.primitive import operation_of
 from quantopt._fusion.step import Accumulate
-from quantopt._fusion.stepper import LeafStep, with_scalar
-from quantopt.ops.operands import Stepped
+from quantopt._fusion.stepper import LeafStep
+from quantopt.ops.operands import Stepped, with_scalar
 from quantopt.ops.ordering import hold_back, is_for_cpu
 from quantopt.ops.streaming import Coded
 
@@ -63,8 +63,9 @@ class Pass:
     The forward pass is shared, through ``model``.
     """
 
-    def __init__(self, backward: BackwardPass, model: Evaluation, stacks: dict[int, Stack]) -> None:
-        self._backward, self._model, self._stacks = backward, model, stacks
+    def __init__(self, schedule: Schedule, model: Evaluation, stacks: dict[int, Stack]) -> None:
+        self._backward, self._model, self._stacks = schedule.backward, model, stacks
+        self._totals_of = schedule.totals_of
         self._by_scan: dict[Equation, dict[int, Stack]] = collections.defaultdict(dict)
         for n, stack in stacks.items():
             self._by_scan[stack.scan][n] = stack
@@ -81,7 +82,7 @@ class Pass:
                 for n, var in enumerate(backward.grads)
             ]
         )
-        return grads, [self._totals.get(n) or totals_of(g) for n, g in enumerate(grads)]
+        return grads, [self._totals.get(n) or self._totals_of(g) for n, g in enumerate(grads)]
 
     def _apply(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         if eqn not in self._by_scan:
@@ -91,7 +92,7 @@ class Pass:
         return scanned.results
 
     def _scan(self, stacks: dict[int, Stack], operands: list[Any]) -> Scanned:
-        return run_scan(stacks, {}, operands)
+        return run_scan(stacks, {}, operands, self._totals_of)
 
 
 class LastPass(Pass):
@@ -104,7 +105,7 @@ class LastPass(Pass):
     def __init__(self, schedule: Schedule, model: Evaluation, update: Update) -> None:
         backward, routes = schedule.backward, schedule.routes
         early = {n: stack for n, stack in schedule.stacks.items() if routes[n].when != AT_END}
-        super().__init__(backward, model, early)
+        super().__init__(schedule, model, early)
         self._routes, self._update = routes, update
         self._due = collections.deque(
             sorted((backward.done_at(n), n) for n, r in enumerate(routes) if r.when == WHEN_READY)
@@ -146,7 +147,8 @@ class LastPass(Pass):
 
     def _scan(self, stacks: dict[int, Stack], operands: list[Any]) -> Scanned:
         firsts = {n: self._routes[n].first for n in stacks if self._routes[n].first}
-        scanned = run_scan(stacks, {n: self._update.early(e) for n, e in firsts.items()}, operands)
+        steps = {n: self._update.early(eqn) for n, eqn in firsts.items()}
+        scanned = run_scan(stacks, steps, operands, self._totals_of)
         for n, new in scanned.stepped.items():
             self.stepped[n] = self._update.took(firsts[n], new)
         return scanned

@@ -48,7 +48,7 @@ def run(schedule: Schedule, params: optax.Params, measures: bool) -> Outcome:
     # If a step could come before any of these has read its weight, XLA would copy that weight.
     seed, totals = hold_back(jnp.ones((), jnp.float32), (averages, values[0])), None
     if schedule.passes == 2:
-        totals = Pass(backward, model, schedule.stacks).run(seed)[1]
+        totals = Pass(schedule, model, schedule.stacks).run(seed)[1]
         update.values.update(zip(known, jax.tree.leaves(totals), strict=True))
         # This is 1, but the compiler cannot tell, so it neither merges nor overlaps the passes.
         squares = jnp.asarray(sum(each.squares for each in totals))

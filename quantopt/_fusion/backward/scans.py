@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from quantopt._fusion.backward.trace import Stack, order_of
-from quantopt._fusion.gradients import Totals, totals_of
+from quantopt._fusion.gradients import Totals
 from quantopt._fusion.jaxprs import counts_of
 from quantopt._fusion.primitive import bind
 from quantopt._fusion.stepper import LeafStep
@@ -28,7 +28,9 @@ class Scanned(NamedTuple):
     stepped: dict[int, Stepped]
 
 
-def run_scan(stacks: dict[int, Stack], steps: dict[int, LeafStep], operands: list[Any]) -> Scanned:
+def run_scan(
+    stacks: dict[int, Stack], steps: dict[int, LeafStep], operands: list[Any], totals_of: Any
+) -> Scanned:
     """Runs a backward scan, but reduces each layer's gradient where it would stack them.
 
     Args:
@@ -36,6 +38,7 @@ def run_scan(stacks: dict[int, Stack], steps: dict[int, LeafStep], operands: lis
         steps: The leaves among them that are also stepped, with no gradient yet. Their arrays go
             in the carry, where XLA updates them in place.
         operands: The scan's.
+        totals_of: Reduces a gradient.
     """
     scan = next(iter(stacks.values())).scan
     consts, carries = counts_of(scan)
@@ -90,7 +93,10 @@ def run_scan(stacks: dict[int, Stack], steps: dict[int, LeafStep], operands: lis
     for leaf, (squares, finite) in found.items():
         squares, finite = jax.tree.map(jnp.sum, squares), jax.tree.map(jnp.all, finite)
         stepped[leaf] = stepped[leaf]._replace(squares=squares, finite=finite)
-    totals = {leaf: Totals(each.squares.sum(), each.finite.all()) for leaf, each in parts.items()}
+    totals = {
+        leaf: Totals(each.squares.sum(), each.finite.all(), jax.tree.map(jnp.max, each.divisor))
+        for leaf, each in parts.items()
+    }
     return Scanned([*state, *stacked], totals, stepped)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jax.tree_util import KeyPath
 
 from quantopt._fusion import jaxprs, origins
 from quantopt._fusion.backward.trace import BackwardPass, Loss
-from quantopt._fusion.gradients import Scale
+from quantopt._fusion.gradients import Totals, totals_of
 from quantopt._fusion.jaxprs import Equation
 from quantopt._fusion.plan import Plan
 from quantopt._fusion.primitive import operands_of, operation_of, results_of
@@ -59,24 +60,33 @@ class Schedule:
     Args:
         loss: A function of the parameters.
         params: The parameters.
-        plan_for: Plans the update, given the shapes of the gradients. It takes their totals too.
+        plan_for: Plans the update, given the gradients' shapes and the way to their totals' types.
+        loss_scale: What the gradients have been multiplied by, as a float32 array, or ``None``.
 
     Attributes:
         backward: The loss's backward pass.
         plan: The update's plan.
+        totals_of: Reduces a gradient.
         stacks: The leaves whose gradients a scan gives.
         routes: The decision for each leaf.
         averages: The steps that need no gradient, as those of ``ema_weights`` do not.
         passes: The number of backward passes.
     """
 
-    def __init__(self, loss: Loss, params: Any, plan_for: Callable[[Any], Plan]) -> None:
+    def __init__(
+        self, loss: Loss, params: Any, plan_for: Callable[[Any, Any], Plan], loss_scale: Any
+    ) -> None:
         for path, param in Flat.of(params).by_path().items():
             if param is not None:
                 as_float_array(path, param, "parameter")
         self.backward = BackwardPass(loss, params)
         avals = [grad.aval for grad in self.backward.grads]
-        self.plan = plan = plan_for(jax.tree.unflatten(jax.tree.structure(params), avals))
+        self.totals_of = functools.partial(totals_of, divisor=loss_scale)
+
+        def types(grad: Any) -> Totals[Any]:
+            return Totals(*totals_of.trace(grad, loss_scale).jaxpr.out_avals)
+
+        self.plan = plan = plan_for(jax.tree.unflatten(jax.tree.structure(params), avals), types)
         self.stacks = {n: found for n in range(len(avals)) if (found := self.backward.stack(n))}
 
         self._outputs = jaxprs.variables(plan.outputs)
@@ -149,7 +159,7 @@ class Schedule:
                 or eqn in plan.finals
                 or jaxprs.reads(eqn.outvars, plan.needed)
             ):
-                is_scale = isinstance(operation_of(eqn), Scale)
+                is_scale = not plan.products.keys().isdisjoint(eqn.outvars[:1])
                 live += (is_scale and self._live_readers(eqn.outvars[0])) or [eqn]
         return live
 
