@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.extend import core
 from jax.tree_util import KeyPath
@@ -27,6 +28,8 @@ from quantopt._trees import Flat, apply_updates
 from quantopt.ops.operands import Stepped
 from quantopt.ops.outputs import update_dtype
 from quantopt.ops.reductions import Product
+
+_ONE: Any = np.float32(1)
 
 
 class Emission(Evaluation):
@@ -126,9 +129,7 @@ class Emission(Evaluation):
                 return [gradients.scale(inputs[0], math.prod(inputs[2:], start=inputs[1]), dtype)]
             case gradients.SumOfSquares() as op:
                 ((is_known, x),) = self._reduced(eqn)
-                if is_known:
-                    return [x.source if x.factor is None else x.source * x.factor**2]
-                return [bind(op, x)]
+                return [x.source * x.factor**2 if is_known else bind(op, x)]
             case gradients.AllFinite() as op:
                 pairs = self._reduced(eqn)
                 rest = [x._replace(source=jnp.ones(())) if known else x for known, x in pairs]
@@ -148,11 +149,9 @@ class Emission(Evaluation):
             return jaxprs.run_branch(eqn, inputs, self._side)
         return jaxprs.rebind(eqn, inputs)
 
-    def _reduced(self, eqn: Equation) -> list[tuple[bool, Product]]:
-        values: Any = [(known, self.get(gradient)) for known, gradient in self.plan.reduced(eqn)]
-        return [
-            (known, Product(x, math.prod(rest) if rest else None)) for known, (x, rest) in values
-        ]
+    def _reduced(self, eqn: Equation) -> list[tuple[bool, Any]]:
+        pairs: Any = [(known, self.get(gradient)) for known, gradient in self.plan.reduced(eqn)]
+        return [(known, Product(x, math.prod(rest, start=_ONE))) for known, (x, rest) in pairs]
 
     def _side(self, jaxpr: core.ClosedJaxpr, *inputs: Any) -> list[Any]:
         return Emission(self.plan, self._wanted, Stepper(), (jaxpr, *inputs)).finish(jaxpr.outvars)
