@@ -23,7 +23,7 @@ from jax.tree_util import PyTreeDef
 
 from quantopt._version import __version__
 from quantopt.ops import backends, sharding, vmap
-from quantopt.ops.backends import xla
+from quantopt.ops.backends import proof, xla
 from quantopt.ops.backends.base import BackendName, Target
 from quantopt.ops.operands import Operands, Results
 from quantopt.ops.step import StepSpec, write_output
@@ -226,7 +226,8 @@ def _lower(platform: str | None, ctx: Any, *values: Any, call: _KernelCall) -> A
             for avals in (ctx.avals_in, ctx.avals_out)
         )
         ctx = ctx.replace(avals_in=ins, avals_out=outs)
-    return mlir.lower_fun(step, multiple_results=True)(ctx, *values)
+    with proof.as_default(target):
+        return mlir.lower_fun(step, multiple_results=True)(ctx, *values)
 
 
 @functools.partial(jax.jit, static_argnames="call")

@@ -19,6 +19,7 @@ import quantopt
 from quantopt.ops import backends, call, rules
 from quantopt.ops.backends import cpu, mosaic_gpu, proof, samples
 from quantopt.ops.backends.base import INTERPRET_VARIABLE, Target
+from quantopt.ops.backends.tpu_windows import Windows
 from quantopt.ops.outputs import Parameter
 from quantopt.ops.step import StepSpec
 
@@ -47,6 +48,11 @@ def forgets_its_last_row(spec, x, target):
     return new._replace(moments=(new.moments[0].at[-1].set(0), *new.moments[1:]))
 
 
+def loses_nan(spec, x, target):
+    new = cpu.step(spec, x, target)
+    return new._replace(param=jnp.nan_to_num(new.param))
+
+
 def fails_only_when_large(spec, x, target):
     return (does_not_compile if x.grad.shape[0] != 137 else cpu.step)(spec, x, target)
 
@@ -55,6 +61,7 @@ SABOTAGE = {
     does_not_compile: "does not run",
     raises_when_run: "does not run",
     is_one_percent_off: "param disagrees",
+    loses_nan: "param disagrees",
     forgets_its_last_row: "moments0 disagrees",
     fails_only_when_large: "does not compile for",
 }
@@ -156,3 +163,21 @@ def test_the_command_checks_and_times_the_kernel():
     rows = [line.split() for line in report.splitlines()[-4:]]
     assert [row[0].split(".")[1] for row in rows] == ["adamw", "adamw8bit", "lion", "lion8bit"]
     assert all(float(row[1]) > 0 for row in rows)
+
+
+@settings(max_examples=300)
+@given(
+    width=st.integers(64, 60_000), bits=st.sampled_from([4, 8]), block=st.sampled_from([64, 128])
+)
+def test_a_tpus_sample_has_the_leafs_halo_and_a_second_window(width, bits, block):
+    for columns in width, 11008, 8 * width:
+        x = samples.shapes_of(backends.usual_step()[0], (4096, columns), jnp.float32, bits, block)
+        leaf, sample = (Windows.of(each.layout) for each in (x, samples.like(x, "tpu")))
+        assert sample.count >= min(leaf.count, 2) and (sample.halo or not leaf.halo)
+
+
+def test_a_gpu_kernel_is_lowered_with_its_gpu_as_the_default_device(monkeypatch):
+    """Under ``jax.default_device(cpu)``, Mosaic would compile for an H100 and abort a T4."""
+    monkeypatch.setattr(proof, "device_like", lambda target: jax.devices()[1])
+    with jax.default_device(jax.devices()[0]), proof.as_default(Target("cuda", "Tesla T4")):
+        assert jnp.zeros(()).device == jax.devices()[1]

@@ -31,13 +31,19 @@ def device_like(target: Target) -> Any:
     return None
 
 
+def as_default(target: Target) -> Any:
+    """Returns a context for lowering. Mosaic GPU compiles for JAX's default device, or an H100."""
+    device = device_like(target) if target.platform == "cuda" else None
+    return contextlib.nullcontext() if device is None else jax.default_device(device)
+
+
 def failure(kernel: Backend, spec: StepSpec, x: Operands, target: Target) -> str | None:
     """Returns how a kernel fails at a step of these shapes, or ``None`` if it does not.
 
     With no device to run it on, this only lowers it.
     """
     shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), x)
-    sample, device = samples.like(shapes), device_like(target)
+    sample, device = samples.like(shapes, target.platform), device_like(target)
     if device is None:
         return _lowering_failure(kernel, spec, sample, target)
     return _trial_failure(kernel, spec, sample, target, device) or _compile_failure(
@@ -76,7 +82,8 @@ def _compiled(kernel: Backend, spec: StepSpec, x: Operands, target: Target, devi
     placed = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
     shapes = jax.tree.map(lambda shape: shape.update(sharding=placed), x)
     step = jax.jit(lambda x: kernel.step(spec, x, target), donate_argnums=0, keep_unused=True)
-    return step.lower(shapes).compile()
+    with as_default(target):
+        return step.lower(shapes).compile()
 
 
 @functools.cache
@@ -101,7 +108,8 @@ def _trial_failure(
 
         # A step from zero makes a state with true grids.
         state = run(oracle, samples.filled(spec, sample, seed=0))
-        x = samples.filled(spec, sample, seed=1)._replace(moments=state.moments, metas=state.metas)
+        x = samples.with_nans(samples.filled(spec, sample, seed=1))
+        x = x._replace(moments=state.moments, metas=state.metas)
         name = samples.differing(run(ours, x), run(oracle, x), x)
         return name and f"the {kernel.kernel} kernel's {name} disagrees with XLA's on a sample"
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from quantopt.ops.backends.tpu_windows import Windows
 from quantopt.ops.codec.layout import Layout, Shape
 from quantopt.ops.operands import Operands, Results, SharedScalars, leaf_names
 from quantopt.ops.step import StepSpec
@@ -38,9 +39,11 @@ def shapes_of(
     )
 
 
-def like(x: Operands) -> Operands:
+def like(x: Operands, platform: str = "") -> Operands:
     """Returns the shapes of a small step that takes the same way through a kernel as ``x``."""
     layout = _small_layout(x.layout) if x.metas else Layout.choose((_ROWS, 203), 128, 8)
+    if platform == "tpu" and x.metas:
+        layout = _with_windows_like(x.layout, layout)
 
     def shaped(arrays: Any, shape: tuple[int, ...]) -> Any:
         return jax.tree.map(lambda array: jax.ShapeDtypeStruct(shape, array.dtype), arrays)
@@ -58,6 +61,32 @@ def _small_layout(layout: Layout) -> Layout:
     # A row is one segment if its length shares no factor with its number of blocks.
     blocks = next(n for n in (3, 5, 7, 11) if ((n - 1) * layout.block + short) % n)
     return Layout((_ROWS, (blocks - 1) * layout.block + short), 1, blocks, layout.bits)
+
+
+def _with_windows_like(leaf: Layout, small: Layout) -> Layout:
+    """Repeats a sample's rows until a TPU cuts them as the leaf's: in windows, and with a halo."""
+    real, copies = Windows.of(leaf), (1, 2, 4, 8, 16, 32, 64)
+    longer = [
+        Layout((_ROWS, n * small.shape[1]), 1, n * small.blocks_per_row, leaf.bits) for n in copies
+    ]
+    alike = (
+        w
+        for w in map(Windows.of, longer)
+        if w.count >= min(real.count, 2) and (w.halo or not real.halo)
+    )
+    return next(alike, Windows.of(longer[-1])).layout
+
+
+def with_nans(x: Operands) -> Operands:
+    """Puts in the NaN whose bits are all set. Rounding on the bits would turn it into a zero."""
+
+    def poisoned(array: Any, start: int) -> Any:
+        if array is not None:
+            array = array.copy()
+            array.reshape(-1).view(f"i{array.itemsize}")[start::997] = -1
+        return array
+
+    return x._replace(grad=poisoned(x.grad, 0), param=poisoned(x.param, 500))
 
 
 def filled(spec: StepSpec, shapes: Operands, seed: int) -> Operands:
@@ -102,8 +131,10 @@ def differing(found: Results, expected: Results, x: Operands) -> str | None:
             if name == "correction":  # It is so fine that a sum near zero moves it several steps.
                 tipped, far = far, np.zeros(1, bool)
         else:
-            a, e = a.astype(np.float64), e.astype(np.float64)
-            gap = np.nan_to_num(abs(a - e), nan=np.inf) / (abs(e) + np.sqrt(np.mean(e * e)) + 1e-30)
+            if (np.isnan(a.astype(np.float32)) != np.isnan(e.astype(np.float32))).any():
+                return name
+            a, e = (np.nan_to_num(each.astype(np.float32)).astype(np.float64) for each in (a, e))
+            gap = abs(a - e) / (abs(e) + np.sqrt(np.mean(e * e)) + 1e-30)
             tipped, far = gap > 1e-4, gap > 2 * spacing
         if tipped.mean() > 0.1 or far.mean() > 0.001:
             return name
