@@ -1,7 +1,7 @@
 """Reads a program compiled for a GPU: its launches and their bytes, its products and transfers.
 
 A launch moves its operands and results once. Of an operand that it only slices, or updates in
-place, it moves only that part. Loops count once for each turn.
+place, it moves only that part. Loops count once for each iteration.
 """
 
 from __future__ import annotations
@@ -85,11 +85,12 @@ def count(hlo: str) -> Traffic:
             if op.kind == "while":
                 turns, body = op.turns, total(op.called("body"))
                 launches, nbytes = launches + turns * body.launches, nbytes + turns * body.nbytes
-            elif op.kind == "fusion":
-                launches, nbytes = (
-                    launches + 1,
-                    nbytes + _fused(op, computations[op.called("calls")]),
-                )
+            elif op.kind.endswith(("-done", "-update")):  # Its start has been counted.
+                continue
+            elif op.kind in ("fusion", "fusion-start"):
+                launches, nbytes = launches + 1, nbytes + _fused(computations[op.called("calls")])
+            elif op.kind == "copy-start":
+                launches, nbytes = launches + 1, nbytes + 2 * ops[op.operands[0]].nbytes
             elif op.kind in ("call", "conditional"):
                 raise NotImplementedError(op)
             elif op.kind not in _FREE and "AllocateBuffer" not in op.attributes:
@@ -100,7 +101,9 @@ def count(hlo: str) -> Traffic:
     return total("ENTRY")
 
 
-def _fused(fusion: Op, ops: dict[str, Op]) -> int:
+def _fused(ops: dict[str, Op]) -> int:
+    """Takes a fusion's body. An asynchronous one's own shape also lists its operands."""
+
     def read(op: Op) -> int:
         users = [user for user in ops.values() if op.name in user.operands]
         return min(op.nbytes, sum(read_by(user, op) for user in users))
@@ -116,7 +119,9 @@ def _fused(fusion: Op, ops: dict[str, Op]) -> int:
     updates = [op for op in ops.values() if op.kind == "dynamic-update-slice"]
     untouched = sum(op.nbytes - ops[op.operands[1]].nbytes for op in updates)
     return (
-        sum(read(op) for op in ops.values() if op.kind == "parameter") + fusion.nbytes - untouched
+        sum(read(op) for op in ops.values() if op.kind == "parameter")
+        + [*ops.values()][-1].nbytes
+        - untouched
     )
 
 
