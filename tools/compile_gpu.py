@@ -40,7 +40,7 @@ from quantopt.ops import backends, rules
 from quantopt.ops.backends import samples, xla
 from quantopt.ops.backends.base import GPU_KERNEL, Backend
 from quantopt.ops.operands import Operands
-from quantopt.ops.outputs import Parameter, Update
+from quantopt.ops.outputs import Master, Parameter, Update
 from quantopt.ops.step import StepSpec
 from quantopt.ops.stochastic import OPTIMIZER_STRIDE
 
@@ -48,7 +48,17 @@ Check = tuple[str, str, Callable[[], str]]
 """A card, what is checked, and a function that raises or returns the figures."""
 
 Spec = jax.ShapeDtypeStruct
-COUNTED = [(4096, 4096), (50257, 768), (768, 50257)]
+COUNTED = [(4096, 4096), (50257, 768), (896, 4864)]
+# A kernel depends on the length of a row. These are Llama 3 8B's, Qwen3 4B's and Gemma 3 1B's.
+OF_MODELS = [(1024, n) for n in (1024, 14336, 128256, 2560, 9728, 151936, 256, 1152, 6912, 50257)]
+# For each value: all instructions, and those on the ALU. With these, memory should be the limit.
+MOST_INSTRUCTIONS = {
+    (rules.Adam(), "bfloat16"): (102, 50),
+    (rules.Adam(), "float32"): (91, 42),
+    (rules.Lion(), "bfloat16"): (62, 35),
+    (rules.Lion(), "float32"): (52, 28),
+}
+ANY = (1000, 1000)
 LAYER = [(1024, 3072), (1024, 1024), (1024, 4096), (4096, 1024), (1024,), (1024,)]
 H100 = CARDS["H100"]
 
@@ -96,30 +106,38 @@ def emulated(sample: bool) -> Iterator[Check]:
 
 
 def instructions(sample: bool) -> Iterator[Check]:
-    """Machine instructions for each value, at 8 bits."""
+    """Machine code for each value. A thread must wait for memory once, and spill nothing."""
 
-    def check(spec: StepSpec, shape: tuple[int, ...], dtype: Any) -> str:
-        kernel, x = gpu_kernels.kernel_for(H100), samples.shapes_of(spec, shape, dtype)
+    def check(card: Card, spec: StepSpec, x: Operands, most: tuple[int, int]) -> str:
+        kernel = gpu_kernels.kernel_for(card)
         assert kernel
-        compiled = gpu_kernels.Compiled.of(kernel, H100, spec, x)
-        count, spills = compiled.machine_code()
-        figures = f"{kernel.kernel}: {count:.0f}, {spills} bytes spilled, {compiled.copies} copies"
-        return require(not spills and not compiled.copies, figures)
+        compiled = gpu_kernels.Compiled.of(kernel, card, spec, x)
+        n = compiled.machine_code()
+        is_lean = n.waits == 1 and n.instructions <= most[0] and n.alu <= most[1]
+        holds = not n.spilled and not compiled.copies and (is_lean or GPU_KERNEL == "triton")
+        return require(holds, f"{kernel.kernel}: {n}, {compiled.copies} copies")
 
-    rounded = Parameter(rounds_by=OPTIMIZER_STRIDE)
-    variants = {
-        "Adam": (StepSpec(rules.Adam(), Parameter()), jnp.float32),
-        "Adam, bfloat16": (
-            StepSpec(rules.Adam(), rounded),
-            jnp.bfloat16,
-        ),
-        "Adam, `update`": (StepSpec(rules.Adam(), Update(np.dtype("f4"), True)), jnp.float32),
-        "Lion": (StepSpec(rules.Lion(), Parameter()), jnp.float32),
-        "SGD": (StepSpec(rules.Momentum(), Parameter()), jnp.float32),
-    }
-    cases = list(itertools.product(variants.items(), COUNTED))
-    for (name, (spec, dtype)), shape in cases[:1] if sample else cases:
-        yield "H100", f"{name}, {shape}", functools.partial(check, spec, shape, dtype)
+    outputs = {"float32": Parameter(), "bfloat16": Parameter(rounds_by=OPTIMIZER_STRIDE)}
+    cases = [
+        (rule, outputs[dtype], dtype, 8, shape, most)
+        for (rule, dtype), most in MOST_INSTRUCTIONS.items()
+        for shape in COUNTED
+    ]
+    others = [(rule, outputs["bfloat16"], 8) for rule in rules.ALL if rule.moments]
+    others += [(rules.Adam(), Master(), 8), (rules.Adam(), Update(np.dtype(jnp.bfloat16), True), 8)]
+    others += [
+        (rule, outputs["bfloat16"], 4) for rule in (rules.Lion(), rules.Ademamix(), rules.Adam())
+    ]
+    cases += [(rule, output, "bfloat16", bits, COUNTED[2], ANY) for rule, output, bits in others]
+    cases += [(rules.Adam(), outputs["bfloat16"], "bfloat16", 8, shape, ANY) for shape in OF_MODELS]
+    cases = [cases[2], cases[-1 - len(OF_MODELS)]] if sample else cases
+    for name, (rule, output, dtype, bits, shape, most) in itertools.product(
+        ["H100", "A100"], cases
+    ):
+        spec = StepSpec(rule, output)
+        x = samples.shapes_of(spec, shape, dtype, bits, 16 * bits)
+        label = f"{rule.name}, {bits} bits, {dtype}{list(shape)}, {output.name}"
+        yield name, label, functools.partial(check, CARDS[name], spec, x, most)
 
 
 def huge_leaves(sample: bool) -> Iterator[Check]:
@@ -222,7 +240,7 @@ def through_xla(sample: bool) -> Iterator[Check]:
         figures = f"{traffic.launches} launches, {traffic.nbytes / param.size:.1f} bytes a value"
         return require(temporaries < 150, f"{figures}, temporaries {temporaries:.0f} MB")
 
-    for shape in COUNTED[:1] if sample else [*COUNTED, (8, 14336, 4096)]:
+    for shape in COUNTED[:1] if sample else [*COUNTED, (768, 50257), (8, 14336, 4096)]:
         yield "T4", str(shape), functools.partial(check, shape)
 
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import re
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ os.environ |= {"MOSAIC_GPU_DUMP_TO": _DUMP.name, "MOSAIC_GPU_DUMP_PTX": "1"}
 import jax  # noqa: E402
 import numpy as np  # noqa: E402
 import ptx  # noqa: E402
+import sass  # noqa: E402
 
 from quantopt._inspect.cards import Card, aimed_at, sharding_on  # noqa: E402
 from quantopt.ops import backends  # noqa: E402
@@ -108,7 +108,7 @@ class Compiled(NamedTuple):
 
     @property
     def copies(self) -> int:
-        """The arrays that XLA copies round the kernel."""
+        """The arrays that XLA copies around the kernel."""
         return len(re.findall(r" copy(-start)?\(", self.hlo))
 
     def run(self) -> Results:
@@ -130,15 +130,7 @@ class Compiled(NamedTuple):
         ends = ptx.ends_written(self.ptx, sizes, parameters, self.blocks - 1, _THREADS)
         return [sizes[i] - ends[i] for i in results]
 
-    def machine_code(self) -> tuple[float, int]:
-        """Returns the instructions for each value, and the bytes that each thread spills."""
-        source, binary = Path(_DUMP.name, "kernel.s"), Path(_DUMP.name, "kernel.cubin")
-        source.write_text(self.ptx)
-        arch = re.findall(r"\.target (sm_\w+)", self.ptx)[0]
-        command = ["ptxas", "-v", "-arch", arch, source, "-o", binary]
-        log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
-        listing = subprocess.check_output(["cuobjdump", "-sass", binary], text=True)
-        body = listing[: listing.rindex("EXIT")]
-        count = len(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?!NOP)[@A-Z]", body))
-        spills = int(re.findall(r"(\d+) bytes spill stores", log)[0])
-        return count * _THREADS * self.blocks / self.x.grad.size, spills
+    def machine_code(self) -> sass.Counts:
+        """Returns what each value costs."""
+        values_of_a_thread = self.x.grad.size / (_THREADS * self.blocks)
+        return sass.count(self.ptx, Path(_DUMP.name), values_of_a_thread)
