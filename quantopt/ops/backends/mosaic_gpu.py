@@ -60,8 +60,8 @@ class Tile:
             return cls(lanes, vector, ceil_div(layout.block, unit) * unit)
 
         tiles = [with_lanes(lanes) for lanes in (4, 8, 16, 32)]
-        # A thread's fixed work costs about three values' worth. Past 16 values its registers spill.
-        light = [tile for tile in tiles if tile.width <= 16 * tile.lanes] or tiles[-1:]
+        # A thread's fixed work costs as much as three values. Past 20 it takes too many registers.
+        light = [tile for tile in tiles if tile.width <= 20 * tile.lanes] or tiles[-1:]
         return min(light, key=lambda tile: tile.width + 3 * tile.lanes)
 
     @property

@@ -112,10 +112,6 @@ class TileLayout:
             operands = [self._broadcast(x, result.shape) for x in operands]
         if name in ("broadcast_in_dim", "stop_gradient"):
             return operands[0]
-        if name in ("min", "max") and result.dtype == jnp.float32:
-            # Mosaic's own carry NaN, by an instruction that a T4 lacks. Ours never meet one.
-            a, b = operands
-            return lax.select(a < b if name == "min" else a > b, a, b)
         if ptx := self._ptx(eqn):
             layout = self.cells if operands[0].ndim == 2 else self.rows
             return mosaic_maths.apply(ptx, result.dtype, layout, *operands)

@@ -22,6 +22,9 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 _PTX = {
     ("div", "float32", "float32"): ["div.approx.ftz.f32 $0, $1, $2;"],
     ("sqrt", "float32", "float32"): ["sqrt.approx.ftz.f32 $0, $1;"],
+    # Mosaic's own carry NaN, by an instruction that a T4 lacks. Ours never meet one.
+    ("min", "float32", "float32"): ["min.f32 $0, $1, $2;"],
+    ("max", "float32", "float32"): ["max.f32 $0, $1, $2;"],
     ("abs_or_zero", "float32", "float32"): ["abs.f32 $0, $1; max.f32 $0, $0, 0f00000000;"],
     # The only NaN that a GPU's arithmetic gives is 0x7fffffff. The kernel's proof checks that.
     ("bits_of_result", "float32", "int32"): ["min.s32 $0, $1, 0x7fc00000;"],
