@@ -94,8 +94,9 @@ def encode_array(x: jax.Array, layout: Layout, kind: MomentKind) -> tuple[jax.Ar
 
     def encode(layout: Layout, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         blocks = packing.split(x.reshape(layout.shape).astype(jnp.float32), layout)
-        codes, grid = grids.encode(blocks, kind, layout.bits, narrow=is_narrow(layout.shape))
-        return packing.join_codes(codes, layout, kind), grid.pack().reshape(layout.meta_shape)
+        choice = grids.choose(blocks, kind, layout.bits, narrow=is_narrow(layout.shape))
+        codes = packing.join_codes(grids.encode(blocks, choice, kind, layout.bits), layout, kind)
+        return codes, choice.grid.pack().reshape(layout.meta_shape)
 
     codes, meta = on_whole_blocks(encode, layout, x)
     return codes, meta

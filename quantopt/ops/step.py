@@ -85,6 +85,7 @@ class Blocks(NamedTuple):
         index: Each value's place in the flattened leaf, as uint32. Only outputs read it.
         valid: False for padding, if there is any.
         axis: The axes along which one block lies.
+        chosen: Each moment's new grids, if an earlier pass has chosen them.
     """
 
     bits: int
@@ -93,6 +94,7 @@ class Blocks(NamedTuple):
     index: jax.Array | None  # type: ignore[assignment]
     valid: jax.Array | None = None
     axis: int | tuple[int, ...] = -1
+    chosen: Sequence[grids.Choice] = ()
 
 
 def block_step(
@@ -145,8 +147,18 @@ def stored(
     """Returns new moments in the form that those of ``x`` have."""
     if x.metas:
         assert blocks is not None
-        old_grids = [grids.Grid.unpack(meta) for meta in x.metas]
-        new = Results(*_encode(spec, moments, old_grids, blocks, x.step_count))
+        codes, metas = [], []
+        values, kinds = to_encode(spec, moments, blocks), spec.rule.moments.values()
+        for i, (value, kind) in enumerate(zip(values, kinds, strict=True)):
+            if blocks.chosen:
+                choice = blocks.chosen[i]
+            else:
+                old = grids.Grid.unpack(x.metas[i])
+                choice = grids.choose(value, kind, blocks.bits, old, blocks.axis, spec.narrow)
+            offset = dither(kind, i, blocks.number, blocks.position, x.step_count, choice.slow)
+            codes.append(grids.encode(value, choice, kind, blocks.bits, offset))
+            metas.append(choice.grid.pack())
+        new = Results(tuple(codes), tuple(metas))
     else:
         pairs = zip(moments, x.moments, strict=True)
         new = Results(tuple(m.astype(was.dtype) for m, was in pairs), ())
@@ -177,19 +189,9 @@ def write_output(
     return arrays
 
 
-def _encode(
-    spec: StepSpec, moments: Arrays, old_grids: list[grids.Grid], blocks: Blocks, count: jax.Array
-) -> tuple[Arrays, Arrays]:
-    """Returns each moment's codes, and its metadata."""
-    codes, metas = [], []
-    kinds = spec.rule.moments.values()
-    for i, (value, kind) in enumerate(zip(spec.rule.to_coded(moments), kinds, strict=True)):
-        if blocks.valid is not None:
-            value = jnp.where(blocks.valid, value, jnp.zeros_like(value))
-        offsets = functools.partial(dither, kind, i, blocks.number, blocks.position, count)
-        code, grid = grids.encode(
-            value, kind, blocks.bits, offsets, old_grids[i], blocks.axis, spec.narrow
-        )
-        codes.append(code)
-        metas.append(grid.pack())
-    return tuple(codes), tuple(metas)
+def to_encode(spec: StepSpec, moments: Arrays, blocks: Blocks) -> Arrays:
+    """Returns the values that stand for new moments in their codes, with zero for padding."""
+    values = spec.rule.to_coded(moments)
+    if blocks.valid is None:
+        return values
+    return tuple(jnp.where(blocks.valid, value, jnp.zeros_like(value)) for value in values)

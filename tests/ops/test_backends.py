@@ -523,10 +523,8 @@ class Halving(rules.Momentum):
 
 
 @pytest.mark.parametrize("codec", ["float32", *CODECS])
-def test_a_rule_with_no_cpp_twin_runs_through_xla(codec):
-    tx = FusedOptimizer(Halving(), lambda count: (0.0, 0.0), Storage(codec), "auto").transformation(
-        "signum"
-    )
+def test_a_rule_that_the_cpp_kernel_lacks_runs_through_xla(codec):
+    tx = FusedOptimizer(Halving(), lambda count: (0.0, 0.0), Storage(codec), "auto")
     call._warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="does not have the rule 'halving'"):
         updates = run(tx, LEAF, noise_like(LEAF, steps=2)).updates

@@ -32,11 +32,12 @@ def averages(kind, bits, decay, level, wave, period, noise):
         x = x if kind.signed else x * x
         coded = decay * grids.decode(codes, grid, kind) + (1 - decay) * x
         exact = decay * exact + (1 - decay) * x
-        offsets = functools.partial(dither, kind, 0, block, position, t)
-        codes, grid = grids.encode(coded, kind, bits, offsets, grid)
+        choice = grids.choose(coded, kind, bits, grid)
+        offsets = dither(kind, 0, block, position, t, choice.slow)
+        codes, grid = grids.encode(coded, choice, kind, bits, offsets), choice.grid
         return (codes, grid, exact, sums + jnp.stack([coded, exact]) * (t >= STEPS // 2)), None
 
-    start = grids.encode(0 * level, kind, bits)
+    start = jnp.zeros(level.shape, jnp.int32), grids.choose(0 * level, kind, bits).grid
     steps = jnp.arange(STEPS, dtype=jnp.uint32)
     return jax.lax.scan(body, (*start, 0 * level, jnp.zeros((2, BLOCKS, WIDTH))), steps)[0][-1]
 

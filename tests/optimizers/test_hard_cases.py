@@ -155,10 +155,10 @@ def test_every_code_survives_decoding_and_encoding(kind):
 
     @jax.jit
     def there_and_back(blocks):
-        grid = grids.Grid.unpack(grids.encode(blocks, kind, 8)[1].pack())
+        grid = grids.Grid.unpack(grids.choose(blocks, kind, 8).grid.pack())
         values = grids.decode(codes, grid, kind)
-        size = grids.to_bits(jnp.abs(values))
-        return values, grids._to_codes(values, size, size, grid, kind, 8, 0.0)
+        largest = grids.to_bits(values.max(-1, keepdims=True))
+        return values, grids.encode(values, grids.Choice(grid, largest, None), kind, 8)
 
     values, again = jax.device_get(there_and_back(blocks))
     assert np.isfinite(values).all()

@@ -9,7 +9,7 @@ encoder picks the grid. Everything here must lower to Triton as well as to XLA.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,10 @@ _WHOLE = np.float32(1.5 * 2**_MANTISSA)
 _OCTAVE = 1 << _MANTISSA
 # In units of the last place: about 0.1% of a value. A peak this near a code has not moved.
 _STILL = np.float32(2.0**13)
+
+_REDUCTIONS = {"max": lax.reduce_max, "min": lax.reduce_min, "sum": lax.reduce_sum}
+
+Axis = int | tuple[int, ...]
 
 
 class Grid(NamedTuple):
@@ -81,75 +85,113 @@ def gap(x: jax.Array, grid: Grid) -> jax.Array:
     return from_bits(octave) * (grid.step.astype(jnp.float32) * 2.0**-_MANTISSA)
 
 
-def encode(
+class Choice(NamedTuple):
+    """A grid for each block, and what else encoding its values needs.
+
+    Attributes:
+        grid: The grids.
+        largest: The bits of each block's largest finite magnitude.
+        slow: For a signed kind, which blocks have hardly moved.
+    """
+
+    grid: Grid
+    largest: jax.Array
+    slow: jax.Array | None
+
+
+def choose(
     x: jax.Array,
     kind: MomentKind,
     bits: int,
-    dither: Callable[[jax.Array | None], jax.Array] | None = None,
     previous: Grid | None = None,
-    axis: int | tuple[int, ...] = -1,
+    axis: Axis = -1,
     narrow: bool = False,
-) -> tuple[jax.Array, Grid]:
-    """Returns int32 codes and grids for float32 blocks that lie along ``axis``.
-
-    NaN is stored as zero, and an infinity as its block's largest finite magnitude. Neither
-    stretches the grid, so a bad value costs its neighbours nothing.
+    again: Callable[[], jax.Array] | None = None,
+) -> Choice:
+    """Picks the grids for float32 blocks. No NaN or infinity stretches one.
 
     Args:
         x: The values.
         kind: What they are used for.
         bits: Width of a code.
-        dither: Takes which blocks are slow, and returns offsets. By default codes are the nearest.
         previous: The grids that the values were last stored on.
         axis: The axes along which one block lies.
         narrow: Whether :func:`~quantopt.ops.codec.layout.is_narrow` holds for the leaf.
+        again: Computes ``x`` anew for each reduction, so that XLA has no reason to store it.
     """
-    size = to_bits(abs_or_zero(x))
-    magnitude = jnp.where(jnp.abs(x) < HUGE, size, np.int32(0))
+
+    def measure(name: str, of: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
+        """Takes the ``max``, ``min`` or ``sum`` over each block of a function of :func:`_sizes`."""
+        each = of(*(sizes if again is None else _sizes(again())))
+        if not isinstance(axis, tuple):
+            return lax.expand_dims(_REDUCTIONS[name](each, (axis % each.ndim,)), [axis])
+        # The whole leaf is one block. Its sum would overflow, and shard_map may show only a part.
+        found = _REDUCTIONS[name](each.astype(jnp.float32) if name == "sum" else each, axis)
+        shards = jax.sharding.get_abstract_mesh().manual_axes
+        return lax.expand_dims(getattr(lax, f"p{name}")(found, shards) if shards else found, axis)
+
+    sizes = _sizes(x)
     if kind is MomentKind.RATIO:  # Its grid needs no other measure, and this spares the select.
-        wrapped = (size + _WRAPS_HUGE).max(axis, keepdims=True)
+        wrapped = measure("max", lambda size, _: size + _WRAPS_HUGE)
         largest = jnp.maximum(wrapped, _WRAPS_HUGE) - _WRAPS_HUGE
-    else:
-        largest = magnitude.max(axis, keepdims=True)
-    largest = _of_all_shards(lax.pmax, largest, axis)
-    stored = jnp.minimum(size, largest)
-    grid, slow = _choose_grid(magnitude, stored, largest, kind, bits, previous, axis, narrow)
-    x, offset = next_phase(x), 0.0 if dither is None else dither(slow)
-    codes = _to_codes(x, size, largest, grid, kind, bits, offset)
-    # A denominator never collapses to zero.
-    return codes if kind.signed else jnp.maximum(codes, jnp.minimum(magnitude, 1)), grid
+        knee = knees.usual(kind, bits, *[largest >> _MANTISSA] * 3)
+        return _with_step(knee, largest, kind, bits, previous)
+
+    largest = measure("max", lambda _, finite: finite)
+    count = measure("sum", lambda _, finite: jnp.minimum(finite, 1))
+    total = measure("sum", lambda _, finite: finite >> _MANTISSA)
+    # This sum wraps, which turns zero into the greatest integer and keeps the others in order.
+    least = measure("min", lambda _, finite: finite + ~_SIGN_BIT) - ~_SIGN_BIT
+
+    def average(x: jax.Array) -> jax.Array:
+        nonzero = jnp.maximum(count, 1).astype(jnp.float32)
+        return ((x.astype(jnp.float32) + 0.5) / nonzero).astype(jnp.int32)
+
+    low, mean, high = least >> _MANTISSA, average(total), largest >> _MANTISSA
+    knee = knees.usual(kind, bits, low, mean, high)
+    if bits == 8 and (kind is MomentKind.VALUE or (narrow and kind is MomentKind.SIGN)):
+        squares = measure("sum", lambda _, finite: (finite >> _MANTISSA) * (finite >> _MANTISSA))
+        centre = mean.astype(total.dtype)
+        variance = average(squares - centre * (2 * total - count * centre))
+        was_low = None if previous is None else (previous.step > 0) & (previous.knee < mean)
+        knee = knees.for_decades(knee, knees.Exponents(low, mean, high, variance), was_low, narrow)
+    return _with_step(knee, largest, kind, bits, previous)
 
 
-def _of_all_shards(collective: Any, x: jax.Array, axis: int | tuple[int, ...]) -> jax.Array:
-    """Finishes a reduction over a whole leaf, of which ``shard_map`` may show only a part."""
-    names = jax.sharding.get_abstract_mesh().manual_axes if isinstance(axis, tuple) else ()
-    return collective(x, names) if names else x
+def _sizes(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the bits of ``|x|`` with zero for NaN, and the same with zero for infinities too."""
+    size = to_bits(abs_or_zero(x))
+    return size, jnp.where(jnp.abs(x) < HUGE, size, np.int32(0))
 
 
-def _to_codes(
-    x: jax.Array,
-    size: jax.Array,
-    largest: jax.Array,
-    grid: Grid,
-    kind: MomentKind,
-    bits: int,
-    offset: jax.Array | float,
+def encode(
+    x: jax.Array, choice: Choice, kind: MomentKind, bits: int, offset: jax.Array | float = 0.0
 ) -> jax.Array:
-    """Returns the codes for ``x``. The ``size`` of each value and the ``largest`` are bit patterns.
+    """Returns int32 codes. With no ``offset`` from the dither, they are the nearest.
 
-    One limit on the height serves for infinities and for both ends of the codes' range. It lies so
-    far below the top code that no rounding error can take an offset past that.
+    NaN is stored as zero, and an infinity within one code of its block's largest finite magnitude.
     """
-    top = grid.step * kind.top_code(bits) - (grid.step >> 12)
-    height = jnp.minimum(_height(size, grid.knee), jnp.minimum(_height(largest, grid.knee), top))
-    sign = to_bits(x) & _SIGN_BIT if kind.signed else 0
-    if bits == 4 and kind is not MomentKind.MAXIMUM:
-        steps = from_bits(to_bits(_by_value(height, grid, kind) * ONE_CODE) | sign)
-    else:
-        per_step = ONE_CODE / grid.step.astype(jnp.float32)
-        steps = height.astype(jnp.float32) * from_bits(to_bits(per_step) | sign)
+    (grid, largest, _), (size, magnitude), x = choice, _sizes(x), next_phase(x)
+
+    def steps_to(size: jax.Array) -> jax.Array:
+        height = _height(size, grid.knee)
+        if bits == 4 and kind is not MomentKind.MAXIMUM:
+            return _by_value(height, grid, kind) * unit
+        return height.astype(jnp.float32) * (unit / grid.step.astype(jnp.float32))
+
+    # A signed kind multiplies by `scale` twice: to give the offset its sign, and then the code.
+    unit = np.sqrt(ONE_CODE) if kind.signed else ONE_CODE
+    scale = 1 / unit
+    if kind.signed:
+        scale = from_bits(scale.view(np.int32) | (to_bits(x) & _SIGN_BIT))
+        offset = offset * scale
+    # One limit serves for infinities and for both ends of the codes' range.
+    limit = jnp.minimum(steps_to(largest) + unit / 2, unit * kind.top_code(bits))
+    steps = jnp.minimum(steps_to(size) + offset, limit)
     # The sum's last place is 1, so adding rounds. That costs a GPU less than a conversion.
-    return to_bits((steps + offset) * (1 / ONE_CODE) + _WHOLE) - _WHOLE.view(np.int32)
+    codes = to_bits(steps * scale + _WHOLE) - _WHOLE.view(np.int32)
+    # A denominator never collapses to zero.
+    return codes if kind.signed else jnp.maximum(codes, jnp.minimum(magnitude, 1))
 
 
 def _by_value(height: jax.Array, grid: Grid, kind: MomentKind) -> jax.Array:
@@ -161,7 +203,7 @@ def _by_value(height: jax.Array, grid: Grid, kind: MomentKind) -> jax.Array:
     leave it far too small.
     """
     steps = height.astype(jnp.float32) * (1.0 / grid.step.astype(jnp.float32))
-    whole = steps.astype(jnp.int32)
+    whole = jnp.minimum(steps.astype(jnp.int32), kind.top_code(4) - 1)
     base = grid.knee << _MANTISSA
     code = base + whole * grid.step
     below, above = from_bits(code), from_bits(code + grid.step)
@@ -178,44 +220,11 @@ def _height(magnitude: jax.Array, knee: jax.Array) -> jax.Array:
     return to_bits(from_bits(magnitude) + from_bits(base)) - base
 
 
-def _choose_grid(
-    magnitude: jax.Array,
-    stored: jax.Array,
-    largest: jax.Array,
-    kind: MomentKind,
-    bits: int,
-    previous: Grid | None,
-    axis: int | tuple[int, ...],
-    narrow: bool,
-) -> tuple[Grid, jax.Array | None]:
-    """Returns the grids, and for a signed kind which blocks have hardly moved.
-
-    An infinity is zero in ``magnitude``, and its block's ``largest`` in ``stored``.
-    """
-
-    def total(x: jax.Array) -> jax.Array:
-        # Integers are cheaper, but a whole leaf's sum would overflow them.
-        x = x.astype(jnp.float32) if isinstance(axis, tuple) else x
-        x = x.sum(axis, keepdims=True, dtype=x.dtype)
-        return _of_all_shards(lax.psum, x, axis).astype(jnp.float32)
-
-    nonzero = jnp.maximum(total(jnp.minimum(magnitude, 1)), 1.0)
-
-    def average(x: jax.Array) -> jax.Array:
-        return ((total(x) + 0.5) / nonzero).astype(jnp.int32)
-
-    mean = average(magnitude >> _MANTISSA)
-    # The sum wraps, which turns zero into the greatest integer and keeps the others in order.
-    least = _of_all_shards(lax.pmin, (magnitude + ~_SIGN_BIT).min(axis, keepdims=True), axis)
-    low = (least - ~_SIGN_BIT) >> _MANTISSA
-    high = largest >> _MANTISSA
-    knee = knees.usual(kind, bits, low, mean, high)
-    if bits == 8 and (kind is MomentKind.VALUE or (narrow and kind is MomentKind.SIGN)):
-        off = (stored >> _MANTISSA) - mean
-        variance = average(off * off * jnp.minimum(stored, 1))
-        was_low = None if previous is None else (previous.step > 0) & (previous.knee < mean)
-        knee = knees.for_decades(knee, knees.Exponents(low, mean, high, variance), was_low, narrow)
-    knee = jnp.clip(jnp.minimum(knee, high + 2), 1, _MAX_KNEE)
+def _with_step(
+    knee: jax.Array, largest: jax.Array, kind: MomentKind, bits: int, previous: Grid | None
+) -> Choice:
+    """Finishes the grids that have these knees, or keeps the previous ones."""
+    knee = jnp.clip(jnp.minimum(knee, (largest >> _MANTISSA) + 2), 1, _MAX_KNEE)
 
     # Low bits are filled so that back ends whose last place differs still pick one grid.
     peak = jnp.maximum(largest, _OCTAVE) | 0xFFF
@@ -240,7 +249,7 @@ def _choose_grid(
     whole = (whole + 15) & ~15
     # A word's low seven bits are never all zero, which is how casts.py knows it for metadata.
     whole = jnp.where(whole & 0x7F0 == 0, whole + 16, whole)
-    return Grid(knee, jnp.clip(whole, 16, _MAX_STEP)), slow
+    return Choice(Grid(knee, jnp.clip(whole, 16, _MAX_STEP)), largest, slow)
 
 
 def _compare(
