@@ -58,6 +58,7 @@ MOST_INSTRUCTIONS = {
     (rules.Lion(), "bfloat16"): (62, 35),
     (rules.Lion(), "float32"): (52, 28),
 }
+_KERNEL_BYTES = 16.125  # For each float32 value of Adam: read 4, and read and write 4 + 2 + 1/16.
 ANY = (1000, 1000)
 LAYER = [(1024, 3072), (1024, 1024), (1024, 4096), (4096, 1024), (1024,), (1024,)]
 H100 = CARDS["H100"]
@@ -123,7 +124,11 @@ def instructions(sample: bool) -> Iterator[Check]:
         for (rule, dtype), most in MOST_INSTRUCTIONS.items()
         for shape in COUNTED
     ]
-    others = [(rule, outputs["bfloat16"], 8) for rule in rules.ALL if rule.moments]
+    others = [
+        (rule, outputs["bfloat16"], 8)
+        for rule in rules.ALL
+        if rule.moments and (rule, "bfloat16") not in MOST_INSTRUCTIONS
+    ]
     others += [(rules.Adam(), Master(), 8), (rules.Adam(), Update(np.dtype(jnp.bfloat16), True), 8)]
     others += [
         (rule, outputs["bfloat16"], 4) for rule in (rules.Lion(), rules.Ademamix(), rules.Adam())
@@ -238,7 +243,8 @@ def through_xla(sample: bool) -> Iterator[Check]:
         traffic = hlo_traffic.count(compiled.as_text())
         temporaries = compiled.memory_analysis().temp_size_in_bytes / 1e6
         figures = f"{traffic.launches} launches, {traffic.nbytes / param.size:.1f} bytes a value"
-        return require(temporaries < 150, f"{figures}, temporaries {temporaries:.0f} MB")
+        is_lean = traffic.nbytes < 2 * _KERNEL_BYTES * param.size and temporaries < param.size / 1e6
+        return require(is_lean, f"{figures}, temporaries {temporaries:.0f} MB")
 
     for shape in COUNTED[:1] if sample else [*COUNTED, (768, 50257), (8, 14336, 4096)]:
         yield "T4", str(shape), functools.partial(check, shape)

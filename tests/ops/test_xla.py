@@ -1,14 +1,25 @@
 """The XLA back end steps a large leaf in chunks, and is traced only where it is used."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernel_cases import QUICK, assert_agree, operands, together
+from kernel_cases import (
+    QUICK,
+    RULES,
+    assert_agree,
+    assert_agrees_with_xla,
+    operands,
+    sample_of,
+    together,
+)
 
 import quantopt
 from quantopt.ops import rules
 from quantopt.ops.backends import xla
+from quantopt.ops.backends.base import Target
 from quantopt.ops.outputs import Direction, Parameter
 from quantopt.ops.step import StepSpec
 
@@ -23,6 +34,12 @@ def test_xla_in_chunks_agrees_with_xla_at_once(shape, in_place, monkeypatch):
     chunked = together(xla.step, [spec]).lower([x])
     assert "while" in chunked.as_text() and "while" not in whole.as_text()
     assert_agree(*chunked.compile(QUICK)([x]), *whole.compile(QUICK)([x]))
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+def test_an_accelerators_two_passes_agree_with_one(rule):
+    two_passes = functools.partial(xla.step, target=Target("rocm"))
+    assert_agrees_with_xla(two_passes, *sample_of(rule), QUICK)
 
 
 def test_xla_temporaries_stay_small():

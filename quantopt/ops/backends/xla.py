@@ -13,18 +13,17 @@ import numpy as np
 from jax import lax
 
 from quantopt.ops.backends.base import Backend, Target
-from quantopt.ops.codec import packing
+from quantopt.ops.codec import grids, packing
 from quantopt.ops.codec.layout import Layout, ceil_div
 from quantopt.ops.operands import Operands, Results
 from quantopt.ops.ordering import in_a_branch
-from quantopt.ops.step import Blocks, StepSpec, block_step
+from quantopt.ops.step import Blocks, StepSpec, apply_rule, block_step, gradient, to_encode
 from quantopt.ops.stochastic import flat_index
 
 CHUNK_VALUES = 1 << 20
 """The most coded values that a CPU steps at once, which bounds the temporaries."""
-# On an accelerator each launch costs time. These keep its temporaries below 150 MB: in a loop it
-# takes 8 chunks at once, and a leaf of up to 16 it takes whole, which spares writing them back.
-_CHUNKS_IN_LOOP, _CHUNKS_WHOLE = 8, 16
+_ACCELERATOR_CHUNK = 1 << 24
+_MOST_COPIES = 24  # For each of three moments, six to measure it and one to encode it; and outputs.
 
 
 def step(spec: StepSpec, x: Operands, target: Target | None = None) -> Results:
@@ -33,10 +32,65 @@ def step(spec: StepSpec, x: Operands, target: Target | None = None) -> Results:
         return block_step(spec, list(x.scalars), x, None)
     if spec.one_block:
         return _step_one_block(spec, x)
-    on_cpu = target is None or target.platform == "cpu"
-    if x.grad.size > (CHUNK_VALUES // 4 if on_cpu else _CHUNKS_WHOLE * CHUNK_VALUES):
+    on_cpu, whole = target is None or target.platform == "cpu", _blocks(x.layout, x.layout)
+    if on_cpu:
+        if x.grad.size > CHUNK_VALUES // 4:
+            return _step_in_chunks(spec, x, on_cpu)
+        return _step_blocks(spec, x, x.layout, whole)
+    if x.layout.bits == 4 and x.grad.size > 2 * _ACCELERATOR_CHUNK:  # Packing takes temporaries.
         return _step_in_chunks(spec, x, on_cpu)
-    return _step_blocks(spec, x, x.layout, x.layout, (np.uint32(0), np.uint32(0)))
+    return _step_in_two_passes(spec, x, x.layout, whole)
+
+
+def _step_in_two_passes(spec: StepSpec, x: Operands, layout: Layout, blocks: Blocks) -> Results:
+    """Reads a leaf once to choose the grids, and again to write the results.
+
+    XLA stores any value that several results depend on, which would be the moments as floats. So
+    each reduction and each result has a computation of its own, whose small inputs differ by a zero
+    that XLA cannot see. It then merges the computations that read the same large arrays.
+    """
+    zeros, chosen = iter(lax.optimization_barrier(jnp.zeros(_MOST_COPIES, jnp.uint32))), []
+
+    def apart(x: Operands) -> Operands:
+        zero = next(zeros)
+        metas = tuple(meta + zero for meta in x.metas)
+        return x._replace(scalars=x.scalars + zero.astype(jnp.float32), metas=metas)
+
+    def values(moment: int) -> jax.Array:
+        tiled = _tiled(spec, apart(x), layout)
+        scalars = list(tiled.scalars)
+        moments = apply_rule(spec, scalars, gradient(spec, scalars, tiled), tiled)[1]
+        return to_encode(spec, moments, blocks)[moment]
+
+    for i, kind in enumerate(spec.rule.moments.values()):
+        old, again = (
+            grids.Grid.unpack(packing.split_meta(x.metas[i], layout)),
+            functools.partial(values, i),
+        )
+        chosen.append(grids.choose(again(), kind, layout.bits, old, -1, spec.narrow, again))
+    x, chosen = lax.optimization_barrier((x, chosen))
+    blocks = blocks._replace(chosen=chosen)
+    write = _step_unpadded if layout.bits == 8 and blocks.valid is not None else _step_blocks
+    *of_moments, new = (write(spec, apart(x), layout, blocks) for _ in range(len(chosen) + 1))
+    return new._replace(moments=tuple(each.moments[i] for i, each in enumerate(of_moments)))
+
+
+def _step_unpadded(spec: StepSpec, x: Operands, layout: Layout, blocks: Blocks) -> Results:
+    """Is :func:`_step_blocks` once the grids are chosen. Padded results could not be in place."""
+
+    def for_each_value(array: jax.Array) -> jax.Array:
+        shape = layout.segments, layout.blocks_per_segment, layout.block
+        return packing.join(jnp.broadcast_to(array, shape), layout)
+
+    fields = {name: getattr(blocks, name) for name in ("number", "position", "index", "chosen")}
+    flat = x._replace(
+        moments=tuple(codes.astype(jnp.int32) for codes in x.moments),
+        metas=tuple(for_each_value(packing.split_meta(meta, layout)) for meta in x.metas),
+    )
+    places = blocks._replace(valid=None, **jax.tree.map(for_each_value, fields))
+    new = block_step(spec, list(x.scalars), flat, places)
+    codes = tuple(now.astype(old.dtype) for now, old in zip(new.moments, x.moments, strict=True))
+    return new._replace(moments=codes, metas=_step_blocks(spec, x, layout, blocks).metas)
 
 
 def _step_one_block(spec: StepSpec, x: Operands) -> Results:
@@ -54,16 +108,16 @@ def _step_in_chunks(spec: StepSpec, x: Operands, on_cpu: bool) -> Results:
     """Loops over a large leaf in place. Stepped whole, it takes several float32 copies."""
     layout = x.layout
     block = layout.block
-    # XLA unrolls a loop of one turn, and then holds the temporaries of many leaves at once.
-    limit = min(CHUNK_VALUES * (1 if on_cpu else _CHUNKS_IN_LOOP), x.grad.size // 2)
+    # XLA unrolls a loop of one iteration, and then holds the temporaries of many leaves at once.
+    limit = min(CHUNK_VALUES if on_cpu else _ACCELERATOR_CHUNK, x.grad.size // 2)
     flat = x.map_values(lambda array: array.reshape(layout.segments, -1))
     arrays = spec.output.arrays(x)
     overwritten = {name: each.overwrites for name, each in arrays.items() if each.overwrites}
 
     def chunk(row: Any, rows: int, column: Any, values: int, held: Results) -> Results:
-        first, blocks = column // block, ceil_div(values, block)
+        first, count = column // block, ceil_div(values, block)
         at = (row, column), (row, column // (8 // layout.bits)), (row, first)
-        widths = values, ceil_div(values * layout.bits, 8), blocks
+        widths = values, ceil_div(values * layout.bits, 8), count
 
         def take(arrays: Any, which: int) -> Any:
             size = (rows, widths[which])
@@ -82,8 +136,11 @@ def _step_in_chunks(spec: StepSpec, x: Operands, on_cpu: bool) -> Results:
             moments=take(held.moments, 1),
             metas=take(held.metas, 2),
         )
-        window = _Window((rows, values), 1, blocks, layout.bits, block)
-        step = functools.partial(_step_blocks, spec, part, window, layout, (row, column))
+        window = _Window((rows, values), 1, count, layout.bits, block)
+        blocks = _blocks(window, layout, row, column)
+        step = functools.partial(
+            _step_blocks if on_cpu else _step_in_two_passes, spec, part, window, blocks
+        )
         # If the reads of the old arrays were fused into the writes, XLA would copy those arrays
         # whole for every chunk. So the chunk is finished first.
         new = in_a_branch(step, x.step_count) if on_cpu else lax.optimization_barrier(step())
@@ -134,23 +191,25 @@ class _Window(Layout):
         return self.width
 
 
-def _step_blocks(
-    spec: StepSpec, x: Operands, layout: Layout, leaf: Layout, corner: tuple[Any, Any]
-) -> Results:
-    """Steps a part of a leaf. ``corner`` is its first segment, and its first value in that."""
-    kinds, block = spec.rule.moments.values(), np.uint32(layout.block)
-    segment = corner[0] + jnp.arange(layout.segments, dtype=jnp.uint32).reshape(-1, 1, 1)
+def _blocks(layout: Layout, leaf: Layout, row: Any = 0, first: Any = 0) -> Blocks:
+    """Places a part of a leaf, which starts at the value ``first`` of the segment ``row``."""
+    block = np.uint32(layout.block)
+    segment = row + jnp.arange(layout.segments, dtype=jnp.uint32).reshape(-1, 1, 1)
     in_segment = jnp.arange(layout.blocks_per_segment, dtype=jnp.uint32).reshape(1, -1, 1)
     position = jnp.arange(layout.block, dtype=jnp.uint32).reshape(1, 1, -1)
     column = in_segment * block + position
-    blocks = Blocks(
+    return Blocks(
         bits=layout.bits,
-        number=segment * np.uint32(leaf.blocks_per_segment) + corner[1] // block + in_segment,
+        number=segment * np.uint32(leaf.blocks_per_segment) + first // layout.block + in_segment,
         position=position,
-        index=segment * np.uint32(leaf.segment % 2**32) + corner[1] + column,
+        index=segment * np.uint32(leaf.segment % 2**32) + first + column,
         valid=column < np.uint32(layout.segment) if layout.segment % layout.block else None,
     )
-    tiled = x._replace(
+
+
+def _tiled(spec: StepSpec, x: Operands, layout: Layout) -> Operands:
+    kinds = spec.rule.moments.values()
+    return x._replace(
         grad=packing.split(x.grad, layout),
         param=None if x.param is None else packing.split(x.param, layout),
         correction=None if x.correction is None else packing.split(x.correction, layout),
@@ -159,7 +218,11 @@ def _step_blocks(
         ),
         metas=tuple(packing.split_meta(meta, layout) for meta in x.metas),
     )
-    new = block_step(spec, list(x.scalars), tiled, blocks)
+
+
+def _step_blocks(spec: StepSpec, x: Operands, layout: Layout, blocks: Blocks) -> Results:
+    kinds = spec.rule.moments.values()
+    new = block_step(spec, list(x.scalars), _tiled(spec, x, layout), blocks)
     return Results(
         tuple(packing.join_codes(m, layout, k) for m, k in zip(new.moments, kinds, strict=True)),
         tuple(meta.reshape(layout.meta_shape) for meta in new.metas),
