@@ -48,13 +48,14 @@ Check = tuple[str, str, Callable[[], str]]
 """A card, what is checked, and a function that raises or returns the figures."""
 
 Spec = jax.ShapeDtypeStruct
+ADAMW = rules.Adam(plain=True)
 COUNTED = [(4096, 4096), (50257, 768), (896, 4864)]
 # A kernel depends on the length of a row. These are Llama 3 8B's, Qwen3 4B's and Gemma 3 1B's.
 OF_MODELS = [(1024, n) for n in (1024, 14336, 128256, 2560, 9728, 151936, 256, 1152, 6912, 50257)]
 # For each value: all instructions, and those on the ALU. With these, memory should be the limit.
 MOST_INSTRUCTIONS = {
-    (rules.Adam(), "bfloat16"): (102, 50),
-    (rules.Adam(), "float32"): (91, 42),
+    (ADAMW, "bfloat16"): (102, 50),
+    (ADAMW, "float32"): (91, 42),
     (rules.Lion(), "bfloat16"): (62, 35),
     (rules.Lion(), "float32"): (52, 28),
 }
@@ -134,7 +135,7 @@ def instructions(sample: bool) -> Iterator[Check]:
         (rule, outputs["bfloat16"], 4) for rule in (rules.Lion(), rules.Ademamix(), rules.Adam())
     ]
     cases += [(rule, output, "bfloat16", bits, COUNTED[2], ANY) for rule, output, bits in others]
-    cases += [(rules.Adam(), outputs["bfloat16"], "bfloat16", 8, shape, ANY) for shape in OF_MODELS]
+    cases += [(ADAMW, outputs["bfloat16"], "bfloat16", 8, shape, ANY) for shape in OF_MODELS]
     cases = [cases[2], cases[-1 - len(OF_MODELS)]] if sample else cases
     for name, (rule, output, dtype, bits, shape, most) in itertools.product(
         ["H100", "A100"], cases

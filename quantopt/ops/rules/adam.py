@@ -53,10 +53,12 @@ class Adam(Rule):
     Attributes:
         belief: ``v`` follows ``(g - m)**2`` plus ``v_floor``, in place of ``g**2``.
         amsgrad: The denominator takes the running maximum of ``max_weight * v`` for ``v``.
+        plain: Promises that ``g_weight`` is zero and ``v_weight`` is not, which saves instructions.
     """
 
     belief: bool = False
     amsgrad: bool = False
+    plain: bool = False
 
     class Scalars(NamedTuple):
         b1: ArrayLike
@@ -100,9 +102,12 @@ class Adam(Rule):
         if self.belief:
             v += s.v_floor
         new = (m, v, _maximum(old[2], v * s.max_weight)) if self.amsgrad else (m, v)
-        # A weight of zero leaves v out even where it has overflowed.
-        square = s.v_weight * jnp.where(s.v_weight == 0, jnp.zeros_like(v), new[-1])
-        return (s.m_weight * m + s.g_weight * g) / (jnp.sqrt(square + s.eps_root) + s.eps), new
+        mean, square = s.m_weight * m, new[-1]
+        if not self.plain:
+            mean += s.g_weight * g
+            # A weight of zero leaves v out even where it has overflowed.
+            square = jnp.where(s.v_weight == 0, jnp.zeros_like(v), square)
+        return mean / (jnp.sqrt(s.v_weight * square + s.eps_root) + s.eps), new
 
     def allow_for_rounding(
         self, scalars: Sequence[jax.Array], values: Moments, grids: Sequence[Grid]
