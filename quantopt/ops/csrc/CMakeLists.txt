@@ -38,9 +38,6 @@ foreach(isa IN LISTS isas)
   target_compile_definitions(kernel_${isa} PRIVATE QUANTOPT_${isa} QUANTOPT_TABLE=rules_${isa})
   # Multiplications fuse only where the source says Fma, so every path rounds alike.
   target_compile_options(kernel_${isa} PRIVATE ${flags_${isa}} -ffp-contract=off)
-  # GCC otherwise leaves each square root and division right behind what it waits for.
-  target_compile_options(kernel_${isa} PRIVATE
-                         "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernel_${isa}>)
 endforeach()
 

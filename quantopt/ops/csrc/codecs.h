@@ -89,7 +89,7 @@ QUANTOPT_INLINE I32 ToCodes(F32 x, U32 base, F32 per_step, F32 offset) {
 // ToCodes at 4 bits, where the way from one code to the next is measured by value.
 template <Kind kKind>
 QUANTOPT_INLINE I32 ToCoarseCodes(F32 x, U32 base, U32 step, F32 per_step, F32 offset) {
-  const I32 magnitude = MagnitudeBits(x);
+  const I32 magnitude = IsSigned(kKind) ? MagnitudeBits(x) : I32(x);
   F32 steps = ToFloat(Height(magnitude, base)) * per_step;
   I32 whole = Min(Truncate(steps), Splat(TopCode(kKind, 4) - 1));
   U32 code = base + U32(whole) * step;

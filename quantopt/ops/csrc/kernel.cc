@@ -1,8 +1,7 @@
 // The loop over a leaf's tiles, for each rule. Built once for each instruction set.
 //
-// Memory is crossed once. One pass over a tile decodes, steps and measures each block. It also
-// encodes the unsigned moments, whose grids seldom move, on the grids that they have. A second pass
-// in the L1 cache encodes the signed moments, and any block whose measures call for a new grid.
+// Memory is crossed once. One pass over a tile decodes, steps and measures each block. Then the
+// grids are chosen, and a second pass in the L1 cache encodes the moments.
 
 #include "floats.h"
 #include "job.h"
@@ -141,7 +140,7 @@ void StepCodedTiles(const Job& job, int64_t first, int64_t last, Coders&... code
         step(job, rule, s, tile, ahead, coders...);
       });
     }
-    ahead = Prefetcher::ForEncoding(job, tile, !bypass);
+    ahead = Prefetcher::ForEncoding(job, tile, !bypass, R::kMoments);
     (coders.ChooseGrids(tile), ...);
     (coders.Encode(tile, ahead), ...);
   }

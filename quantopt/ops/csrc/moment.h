@@ -12,9 +12,6 @@ namespace quantopt {
 namespace {
 
 // Takes a tile in stages: Open it, pass each block through a Cursor, ChooseGrids, and Encode.
-//
-// An unsigned moment's grid seldom moves. So at 8 bits its cursor guesses that it will stay, and
-// writes the new codes at once. Encode then writes only the blocks for which that was wrong.
 template <Kind kKind>
 class CodedMoment {
   static constexpr bool kSigned = IsSigned(kKind);
@@ -25,16 +22,13 @@ class CodedMoment {
   struct Cursor {
     CodedMoment& moment;
     const uint8_t* const codes;
-    uint8_t* const guesses;  // Null if the codes must wait for the new grid.
-    const float* dither = nullptr;
     U32 base = {}, step = {};
     F32 scale = {};
     Stats stats = Stats();
 
-    QUANTOPT_INLINE void Begin(int64_t block, int64_t start) {
+    QUANTOPT_INLINE void Begin(int64_t block) {
       base = Splat(moment.bases_[block]), step = Splat(moment.steps_[block]);
       scale = Splat(moment.scales_[block]), stats = Stats();
-      if (!kSigned) dither = moment.dither_ + moment.shifts_[block] - start;
     }
 
     QUANTOPT_INLINE void Fetch(int64_t i) const { Prefetch(uintptr_t(codes) + i + 2 * kAhead); }
@@ -46,17 +40,10 @@ class CodedMoment {
 
     QUANTOPT_INLINE F32 GapAt(F32 x) const { return Gap(x, base, step); }
 
-    // Takes new values, of which only the `fresh` lanes have not come before. An unsigned kind
-    // also sets `guess` to their codes on the old grid.
-    QUANTOPT_INLINE void Put(int64_t i, F32 x, I32 fresh, I32& guess) {
+    // Takes new values, of which only the `fresh` lanes have not come before.
+    QUANTOPT_INLINE void Put(int64_t i, F32 x, I32 fresh) {
       Store(moment.new_.values + i, x);
       stats.Add(x, fresh);
-      if (!kSigned) guess = ToCodes<kKind>(x, base, scale, Load<F32>(dither + i));
-    }
-
-    template <int kCount>
-    QUANTOPT_INLINE void WriteGuesses(int64_t i, const I32 (&guess)[kCount]) const {
-      if (!kSigned && guesses) StoreCodes<false>(guesses + i, guess, 1, 255);
     }
 
     QUANTOPT_INLINE void End(int64_t block) const { moment.new_.Set(block, stats); }
@@ -83,8 +70,7 @@ class CodedMoment {
     curved_ = 0;
     for (int b = 0; b < tile.blocks; b += kLanes) {
       const Grid grid = Grid::Unpack(Load<U32>(meta_ + b));
-      const F32 unit = SetGrids(tile, b, grid, I32{});
-      Store(scales_ + b, kSigned ? unit : 1.0f / ToFloat(grid.step));
+      Store(scales_ + b, SetGrids(b, grid));
     }
     old_codes_ = reinterpret_cast<const uint8_t*>(codes_.in) + Start(tile);
     if (bits_ == 8) return;
@@ -99,14 +85,12 @@ class CodedMoment {
     return !kSigned || !(curved_ & tile.bits());
   }
 
-  QUANTOPT_INLINE Cursor MakeCursor(const Tile& tile) {
-    return {*this, old_codes_, bits_ == 8 ? Stored(tile) : nullptr};
-  }
+  QUANTOPT_INLINE Cursor MakeCursor() { return {*this, old_codes_}; }
 
   // A stub is a block that is shorter than a vector.
-  QUANTOPT_INLINE Cursor StubCursor(const Tile& tile, int block) {
-    Cursor cursor = MakeCursor(tile);
-    cursor.Begin(block, 0);
+  QUANTOPT_INLINE Cursor StubCursor(int block) {
+    Cursor cursor = MakeCursor();
+    cursor.Begin(block);
     return cursor;
   }
 
@@ -125,25 +109,24 @@ class CodedMoment {
   }
 
   QUANTOPT_INLINE void ChooseGrids(const Tile& tile) {
-    curved_ = 0, unwritten_ = kSigned || bits_ == 4 ? ~0u : 0;
+    curved_ = 0, unusual_ = 0;
     for (int b = 0; b < tile.blocks; b += kLanes) {
       I32 slow, unusual;
       const Stats stats = new_.Gather(tile, b, bits_, unusual);
       auto squares = [&](I32 means, I32 wanted) { return new_.Squares(tile, b, means, wanted); };
       const U32 old = Load<U32>(meta_ + b);
       const Grid grid = ChooseGrid<kKind>(stats, bits_, narrow_, Grid::Unpack(old), slow, squares);
-      const F32 unit = SetGrids(tile, b, grid, slow);
+      const F32 unit = SetGrids(b, grid);
+      const U32 numbers = U32(LaneNumbers()) + uint32_t(tile.first_block + b);
+      Store(shifts_ + b, DitherShifts(numbers, count_, slow));
       Store(scales_ + b, 1.0f / (unit > 0 ? unit : ToFloat(grid.step)));
       Store(meta_ + b, grid.Pack());
-      if (!kSigned)
-        unwritten_ |= LaneBits(unusual | (tile.lengths(b) < kLanes) | (grid.Pack() != old)) << b;
+      unusual_ |= LaneBits(unusual) << b;
     }
-    unwritten_ &= tile.bits();
     CopyWords(metas_.out + 4 * tile.first_block, meta_, tile.blocks);
   }
 
   QUANTOPT_INLINE void Encode(const Tile& tile, Prefetcher& ahead) {
-    if (!unwritten_) return;
     if (bits_ == 8) return EncodeBlocks<8>(tile, Stored(tile), ahead);
     EncodeBlocks<4>(tile, nibbles_.bytes(), ahead);
     nibbles_.Pack(tile, Stored(tile));
@@ -156,9 +139,7 @@ class CodedMoment {
   }
 
   // Takes the grids of the blocks from `first` on, and returns their units.
-  QUANTOPT_INLINE F32 SetGrids(const Tile& tile, int first, Grid grid, I32 slow) {
-    const U32 numbers = U32(LaneNumbers()) + uint32_t(tile.first_block + first);
-    Store(shifts_ + first, DitherShifts(numbers, count_, slow));
+  QUANTOPT_INLINE F32 SetGrids(int first, Grid grid) {
     Store(bases_ + first, grid.Base());
     Store(steps_ + first, grid.step);
     const F32 unit = kSigned ? grid.Unit(top_) : F32{};
@@ -170,33 +151,36 @@ class CodedMoment {
   __attribute__((noinline)) void EncodeBlocks(const Tile& tile, uint8_t* codes,
                                               Prefetcher& shared) {
     Prefetcher ahead = shared;
-    auto encode = [&](uint32_t blocks, auto linear) QUANTOPT_INLINE_LAMBDA {
+    // The simple case is a linear grid for a signed kind, and no zeros for an unsigned one.
+    auto encode = [&](uint32_t blocks, auto simple) QUANTOPT_INLINE_LAMBDA {
+      constexpr int kTop = TopCode(kKind, kBits), kLeast = kSigned ? -kTop : int(simple);
       for (; blocks; blocks &= blocks - 1) {
-        const int64_t b = __builtin_ctz(blocks), start = tile.offsets[b];
+        const int64_t b = __builtin_ctz(blocks), start = tile.offsets[b], end = tile.offsets[b + 1];
         const float* dither = dither_ + shifts_[b] - start;
         const U32 base = Splat(bases_[b]), step = Splat(steps_[b]);
         const F32 scale = Splat(scales_[b]);
         ahead.EncodeBlock();
-        WriteBlock<kBits>(codes, start, tile.offsets[b + 1], [&](int64_t i) QUANTOPT_INLINE_LAMBDA {
+        WriteBlock<kLeast, kTop>(codes, start, end, [&](int64_t i) QUANTOPT_INLINE_LAMBDA {
           const F32 x = Load<F32>(new_.values + i), offset = Load<F32>(dither + i);
-          if (linear) return ToLinearCodes(x, scale, offset);
+          if (kSigned && simple) return ToLinearCodes(x, scale, offset);
           const I32 code = kKind != Kind::kMaximum && kBits == 4
                                ? ToCoarseCodes<kKind>(x, base, step, scale, offset)
                                : ToCodes<kKind>(x, base, scale, offset);
-          return kSigned ? code : Max(code, Min(I32(x), Splat(1)));
+          return kSigned || simple ? code : Max(code, Min(I32(x), Splat(1)));
         });
       }
     };
-    if (kSigned) encode(unwritten_ & ~curved_, std::true_type());
-    encode(unwritten_ & curved_, std::false_type());
+    const uint32_t hard = kSigned ? curved_ : unusual_;
+    encode(tile.bits() & ~hard, std::true_type());
+    encode(tile.bits() & hard, std::false_type());
     shared = ahead;
   }
 
   // Writes the codes from `start` to `end`, which `at(i)` gives a vector at a time. The last
   // vectors end with the block, since what follows it may be another thread's.
-  template <int kBits, class At>
+  template <int kLeast, int kTop, class At>
   static QUANTOPT_INLINE void WriteBlock(uint8_t* codes, int64_t start, int64_t end, At at) {
-    constexpr int kTop = TopCode(kKind, kBits), kLeast = kSigned ? -kTop : 0, kTwo = 2 * kLanes;
+    constexpr int kTwo = 2 * kLanes;
     auto two = [&](uint8_t* to, int64_t i) QUANTOPT_INLINE_LAMBDA {
       StoreCodes<kSigned>(to, {at(i), at(i + kLanes)}, kLeast, kTop);
     };
@@ -234,8 +218,8 @@ class CodedMoment {
   const uint32_t count_;
   const Array codes_, metas_;
   const uint8_t* old_codes_ = nullptr;
-  // A bit for each block whose grid is not linear, and for each that Encode must write.
-  uint32_t curved_ = 0, unwritten_ = 0;
+  // A bit for each block whose grid is not linear, and for each with zeros or bad values.
+  uint32_t curved_ = 0, unusual_ = 0;
   // One entry for each block of the tile. A scale is the codes for each unit of value or of height,
   // except that a signed moment's cursor finds the value of one code there.
   alignas(64) uint32_t meta_[kTileBlocks] = {}, bases_[kTileBlocks], steps_[kTileBlocks];

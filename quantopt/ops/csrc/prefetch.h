@@ -28,12 +28,12 @@ class Prefetcher {
   }
 
   // Makes the requests that are in flight while the grids are chosen.
-  static QUANTOPT_INLINE Prefetcher ForEncoding(const Job& job, const Tile& tile,
-                                                bool with_output) {
+  static QUANTOPT_INLINE Prefetcher ForEncoding(const Job& job, const Tile& tile, bool with_output,
+                                                int moments) {
     Prefetcher ahead(job, tile.start + tile.size(), with_output);
     const int eighth = tile.size() * Width(job.grad.type) / 8;
     ahead.Fetch(0, eighth), ahead.Skip(eighth);
-    ahead.bytes_per_block_ = 2 * eighth / tile.blocks;
+    ahead.bytes_per_block_ = 2 * eighth / (tile.blocks * moments);
     return ahead;
   }
 
@@ -42,7 +42,7 @@ class Prefetcher {
     Fetch(i * width * 5 / 8, count * width * 5 / 8);
   }
 
-  QUANTOPT_INLINE void EncodeBlock() { Fetch(0, 2 * kLine), Skip(bytes_per_block_); }
+  QUANTOPT_INLINE void EncodeBlock() { Fetch(0, bytes_per_block_), Skip(bytes_per_block_); }
 
  private:
   Prefetcher(const Job& job, int64_t value, bool with_output) {

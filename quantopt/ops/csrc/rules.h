@@ -7,9 +7,18 @@
 namespace quantopt {
 namespace {
 
-// A rule is built from its scalars. Step updates the moments and returns the direction.
+// A direction before any root and division.
+struct Quotient {
+  F32 top, square = {};
+};
+
+// A rule is built from its scalars. Advance updates the moments, and Direction finishes what that
+// returns. They are apart because together they are too long a chain for a core to overlap.
 struct Rule {
-  static constexpr bool usual = true;  // Whether Step takes its shortest way with these scalars.
+  static constexpr bool usual = true;  // Whether Advance takes its shortest way with these scalars.
+  static constexpr bool kDivides = false;
+
+  QUANTOPT_INLINE F32 Direction(Quotient q) const { return q.top; }
 
   // Turns moments into what is stored as codes.
   static QUANTOPT_INLINE void ToCoded(F32*) {}
@@ -19,11 +28,23 @@ struct Rule {
   QUANTOPT_INLINE void FromCoded(F32*, const Cursors&...) const {}
 };
 
+// A rule whose direction is top / (sqrt(square) * root_scale + root_shift).
+struct Dividing : Rule {
+  static constexpr bool kDivides = true;
+  F32 root_scale, root_shift;
+
+  Dividing(float scale, float shift) : root_scale(Splat(scale)), root_shift(Splat(shift)) {}
+
+  QUANTOPT_INLINE F32 Direction(Quotient q) const {
+    return q.top / Fma(Sqrt(q.square), root_scale, root_shift);
+  }
+};
+
 struct Descent : Rule {
   static constexpr int kScalars = 0, kMoments = 0;
 
   explicit Descent(const float*) {}
-  QUANTOPT_INLINE F32 Step(F32 g, F32*) const { return g; }
+  QUANTOPT_INLINE Quotient Advance(F32 g, F32*) const { return {g}; }
 };
 
 template <bool kSign, Kind kKind = Kind::kSign>
@@ -35,12 +56,12 @@ struct Lion : Rule {
   explicit Lion(const float* s)
       : b1(Splat(s[0])), gain1(Splat(s[1])), b2(Splat(s[2])), gain2(Splat(s[3])) {}
 
-  QUANTOPT_INLINE F32 Step(F32 g, F32* m) const {
+  QUANTOPT_INLINE Quotient Advance(F32 g, F32* m) const {
     F32 blend = Fma(b1, m[0], gain1 * g);
     m[0] = Fma(b2, m[0], gain2 * g);
-    if (!kSign) return blend;
+    if (!kSign) return {blend};
     // Any normal number times 2^126 is at least 1 in size. Zero and NaN pass through the clamp.
-    return Max(Splat(-1.0f), Min(Splat(1.0f), blend * 0x1p126f));
+    return {Max(Splat(-1.0f), Min(Splat(1.0f), blend * 0x1p126f))};
   }
 };
 
@@ -52,9 +73,9 @@ struct Momentum : Rule {
 
   explicit Momentum(const float* s) : decay(Splat(s[0])), gain(Splat(s[1])) {}
 
-  QUANTOPT_INLINE F32 Step(F32 g, F32* m) const {
+  QUANTOPT_INLINE Quotient Advance(F32 g, F32* m) const {
     m[0] = Fma(decay, m[0], gain * g);
-    return kNesterov ? Fma(decay, m[0], g) : m[0];
+    return {kNesterov ? Fma(decay, m[0], g) : m[0]};
   }
 };
 
@@ -65,19 +86,18 @@ QUANTOPT_INLINE F32 ToRatio(F32 m, F32 v) {
 }
 
 template <bool kBelief, bool kAmsgrad>
-struct Adam : Rule {
+struct Adam : Dividing {
   static constexpr int kScalars = 11, kMoments = 2 + kAmsgrad;
   static constexpr Kind kKinds[3] = {kBelief ? Kind::kValue : Kind::kRatio, Kind::kSquare,
                                      Kind::kMaximum};
-  F32 b1, gain1, b2, gain2, m_weight, g_weight, v_weight, eps_root, eps, v_floor, max_weight;
+  F32 b1, gain1, b2, gain2, m_weight, g_weight, v_weight, eps_root, v_floor, max_weight;
   I32 uses_v;
-  // With no g_weight or eps_root, the other weights fold into two numbers: a tenth less time.
-  bool usual;
-  F32 root_scale, root_shift;
+  bool usual;  // With no g_weight or eps_root, the other weights fold into the root's two numbers.
   F32 memory;  // For how many steps AdaBelief's surprise remembers a rounding.
 
   explicit Adam(const float* s)
-      : b1(Splat(s[0])),
+      : Dividing(1, s[8]),
+        b1(Splat(s[0])),
         gain1(Splat(s[1])),
         b2(Splat(s[2])),
         gain2(Splat(s[3])),
@@ -85,26 +105,24 @@ struct Adam : Rule {
         g_weight(Splat(s[5])),
         v_weight(Splat(s[6])),
         eps_root(Splat(s[7])),
-        eps(Splat(s[8])),
         v_floor(Splat(s[9])),
         max_weight(Splat(s[10])),
         uses_v(v_weight != 0),
         usual(s[4] > 0 && s[5] == 0 && s[6] > 0 && s[7] == 0),
-        root_scale(Sqrt(v_weight) / m_weight),
-        root_shift(eps / m_weight),
-        memory(b1 * b1 / (1.0f - b1 * b1) * 0.85f) {}
+        memory(b1 * b1 / (1.0f - b1 * b1) * 0.85f) {
+    if (usual) root_scale = Sqrt(v_weight) / m_weight, root_shift /= m_weight;
+  }
 
-  QUANTOPT_INLINE F32 Step(F32 g, F32* m) const {
+  QUANTOPT_INLINE Quotient Advance(F32 g, F32* m) const {
     m[0] = Fma(b1, m[0], gain1 * g);
     F32 surprise = kBelief ? g - m[0] : g;
     m[1] = Fma(b2, m[1], gain2 * (surprise * surprise));
     if constexpr (kBelief) m[1] += v_floor;
     // A NaN maximum always comes with a NaN v, and Max returns its second argument for NaN.
     if constexpr (kAmsgrad) m[2] = Max(m[2], max_weight * m[1]);
-    if (__builtin_expect(usual, 1))
-      return m[0] / Fma(Sqrt(m[kMoments - 1]), root_scale, root_shift);
+    if (__builtin_expect(usual, 1)) return {m[0], m[kMoments - 1]};
     F32 square = Fma(v_weight, F32(I32(m[kMoments - 1]) & uses_v), eps_root);
-    return Fma(m_weight, m[0], g_weight * g) / (Sqrt(square) + eps);
+    return {Fma(m_weight, m[0], g_weight * g), square};
   }
 
   static QUANTOPT_INLINE void ToCoded(F32* m) { m[0] = ToRatio(m[0], m[1]); }
@@ -123,13 +141,14 @@ struct Adam : Rule {
   }
 };
 
-struct Ademamix : Rule {
+struct Ademamix : Dividing {
   static constexpr int kScalars = 11, kMoments = 3;
   static constexpr Kind kKinds[3] = {Kind::kRatio, Kind::kRatio, Kind::kSquare};
-  F32 b1, gain1, b2, gain2, b3, gain3, m1_weight, alpha, v_weight, eps_root, eps;
+  F32 b1, gain1, b2, gain2, b3, gain3, m1_weight, alpha, v_weight, eps_root;
 
   explicit Ademamix(const float* s)
-      : b1(Splat(s[0])),
+      : Dividing(1, s[10]),
+        b1(Splat(s[0])),
         gain1(Splat(s[1])),
         b2(Splat(s[2])),
         gain2(Splat(s[3])),
@@ -138,14 +157,13 @@ struct Ademamix : Rule {
         m1_weight(Splat(s[6])),
         alpha(Splat(s[7])),
         v_weight(Splat(s[8])),
-        eps_root(Splat(s[9])),
-        eps(Splat(s[10])) {}
+        eps_root(Splat(s[9])) {}
 
-  QUANTOPT_INLINE F32 Step(F32 g, F32* m) const {
+  QUANTOPT_INLINE Quotient Advance(F32 g, F32* m) const {
     m[0] = Fma(b1, m[0], gain1 * g);
     m[1] = Fma(b3, m[1], gain3 * g);
     m[2] = Fma(b2, m[2], gain2 * (g * g));
-    return Fma(m1_weight, m[0], alpha * m[1]) / (Sqrt(Fma(v_weight, m[2], eps_root)) + eps);
+    return {Fma(m1_weight, m[0], alpha * m[1]), Fma(v_weight, m[2], eps_root)};
   }
 
   static QUANTOPT_INLINE void ToCoded(F32* m) {
@@ -160,22 +178,24 @@ struct Ademamix : Rule {
 };
 
 template <bool kAdagrad>
-struct Rms : Rule {
+struct Rms : Dividing {
   static constexpr int kScalars = 6, kMoments = 1;
   static constexpr Kind kKinds[1] = {Kind::kSquare};
-  F32 decay, gain, v_weight, eps_root, eps;
+  F32 decay, gain, v_weight, eps_root;
 
   explicit Rms(const float* s)
-      : decay(Splat(s[0])),
+      : Dividing(1, s[4]),
+        decay(Splat(s[0])),
         gain(Splat(s[1])),
         v_weight(Splat(s[2])),
-        eps_root(Splat(s[3])),
-        eps(Splat(s[4])) {}
+        eps_root(Splat(s[3])) {}
 
-  QUANTOPT_INLINE F32 Step(F32 g, F32* m) const {
+  QUANTOPT_INLINE Quotient Advance(F32 g, F32* m) const {
     m[0] = Fma(decay, m[0], gain * (g * g));
-    F32 direction = g / (Sqrt(Fma(v_weight, m[0], eps_root)) + eps);
-    return kAdagrad ? F32(I32(direction) & (m[0] != 0)) : direction;
+    const F32 square = Fma(v_weight, m[0], eps_root);
+    if (!kAdagrad) return {g, square};
+    const I32 empty = m[0] == 0;  // Then the direction is zero over something that is not.
+    return {F32(I32(g) & ~empty), square + F32(empty & I32(Splat(1.0f)))};
   }
 };
 
@@ -185,7 +205,7 @@ struct StoreValues : Rule {
   static constexpr Kind kKinds[1] = {kKind};
 
   explicit StoreValues(const float*) {}
-  QUANTOPT_INLINE F32 Step(F32 g, F32* m) const { return m[0] = g; }
+  QUANTOPT_INLINE Quotient Advance(F32 g, F32* m) const { return {m[0] = g}; }
 };
 
 // Every rule, under the name that its Python class gives it.

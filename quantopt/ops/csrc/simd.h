@@ -46,11 +46,8 @@ typedef uint8_t U8 __attribute__((vector_size(4 * kLanes)));
 template <bool kSigned>
 using Narrowed = std::conditional_t<kSigned, I8, U8>;
 
-// The values that the innermost loops take at once. Each run asks for more memory.
-constexpr int kRun = kLanes == 4 ? 16 : 32, kRunVectors = kRun / kLanes;
-
-// A run's codes. It is no wider than half a usual block of 4-bit codes.
-constexpr int kBytes = kRun;
+// The codes that are unpacked at once. That is no more than half a usual block of 4-bit codes.
+constexpr int kBytes = kLanes == 4 ? 16 : 32;
 typedef uint8_t Bytes __attribute__((vector_size(kBytes)));
 
 template <class V>
