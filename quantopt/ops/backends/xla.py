@@ -70,13 +70,16 @@ def _step_in_two_passes(spec: StepSpec, x: Operands, layout: Layout, blocks: Blo
         chosen.append(grids.choose(again(), kind, layout.bits, old, -1, spec.narrow, again))
     x, chosen = lax.optimization_barrier((x, chosen))
     blocks = blocks._replace(chosen=chosen)
-    write = _step_unpadded if layout.bits == 8 and blocks.valid is not None else _step_blocks
+    write = _step_unpadded if layout.bits == 8 else _step_blocks
     *of_moments, new = (write(spec, apart(x), layout, blocks) for _ in range(len(chosen) + 1))
     return new._replace(moments=tuple(each.moments[i] for i, each in enumerate(of_moments)))
 
 
 def _step_unpadded(spec: StepSpec, x: Operands, layout: Layout, blocks: Blocks) -> Results:
-    """Is :func:`_step_blocks` once the grids are chosen. Padded results could not be in place."""
+    """Is :func:`_step_blocks` once the grids are chosen, with no large array reshaped or padded.
+
+    XLA fuses no further than a reshape that a value crosses twice, and cannot pad in place.
+    """
 
     def for_each_value(array: jax.Array) -> jax.Array:
         shape = layout.segments, layout.blocks_per_segment, layout.block
