@@ -56,14 +56,15 @@ def test_it_takes_the_same_step(saved, name):
     if run["params"]["w"].dtype == np.float32:
         assert_close(found, run["in place"], 1e-6)
     else:
-        assert_same_but_for_rare_ties(found, run["in place"])
+        assert_rounded_from_the_same_values(found, run["in place"])
 
 
 @pytest.mark.parametrize("name", ["round_stochastically", "master_weights"])
 def test_rounding_on_a_bare_update_gives_the_same_weights(saved, name):
     tx, run = recipes()[name], saved[name]
     step = jax.jit(lambda g, s, p: optax.apply_updates(p, tx.update(g, s, p)[0]))
-    assert_same_but_for_rare_ties(step(run["grads"], run["state"], run["params"]), run["bare"])
+    found = step(run["grads"], run["state"], run["params"])
+    assert_rounded_from_the_same_values(found, run["bare"])
 
 
 @pytest.mark.parametrize("reader", ["pickle", "flax", "orbax"])
@@ -90,7 +91,9 @@ def test_an_average_stored_as_a_distance_is_converted_exactly(saved, reader, tmp
     assert_close(quantopt.get_ema_weights(state, params), expected, 1e-6)
 
 
-def assert_same_but_for_rare_ties(found, expected):
-    """Processors differ in the last place of a float32, which can tip a 16-bit weight."""
-    assert np.mean(found["w"] != expected["w"]) < 0.01
-    assert_close(found, expected, 2**-7)
+def assert_rounded_from_the_same_values(found, expected):
+    """The random bits are no part of the format, so a 16-bit weight may go to its other neighbour."""
+    found, expected = (np.float64(tree["w"]) for tree in (found, expected))
+    spacing = 2 ** (np.floor(np.log2(np.maximum(abs(found), abs(expected)))) - 7)
+    apart = (found - expected) / np.maximum(spacing, 2**-14)  # That of an update of 0.01.
+    assert abs(apart).max() <= 1 and abs(apart).mean() < 0.4 and abs(apart.mean()) < 0.05
