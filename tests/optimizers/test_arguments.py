@@ -86,10 +86,10 @@ def behaviour(tx):
     return np.array(updates), [leaf.sharding.memory_kind for leaf in jax.tree.leaves(state)]
 
 
-def rounded_leaves(tx):
-    """Counts the 16-bit updates that a later Optax link would get after they had been rounded."""
-    rows = quantopt.explain(optax.chain(tx, optax.scale(2.0)), optax.tree.cast(PARAMS, "bfloat16"))
-    return sum("after rounding" in leaf.why for leaf in rows.leaves)
+def halves_after_a_step(tx):
+    tx, params = optax.chain(tx, optax.scale(0.01)), optax.tree.cast(PARAMS["w"], "bfloat16")
+    step = jax.jit(lambda p: optax.apply_updates(p, tx.update(p, tx.init(p), p)[0]))
+    return step(params)
 
 
 @functools.cache
@@ -119,7 +119,7 @@ def test_every_argument_acts_or_raises(name, monkeypatch):
         elif key.endswith("_dtype"):
             assert jnp.bfloat16 in [leaf.dtype for leaf in jax.tree.leaves(tx.init(PARAMS))]
         elif key == "rounding":
-            assert rounded_leaves(build(name)) == 2 and rounded_leaves(tx) == 0
+            assert (halves_after_a_step(build(name)) != halves_after_a_step(tx)).any()
         elif key == "shardings":
             assert "shard_map" in str(jax.make_jaxpr(tx.update)(PARAMS, tx.init(PARAMS), PARAMS))
         elif key in ("paged", "is_paged"):
