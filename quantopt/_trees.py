@@ -44,6 +44,12 @@ def leaf_seed(path: KeyPath) -> np.uint32:
     return np.uint32(zlib.crc32(short_name(path).encode()))
 
 
+def outermost(tree: Any, classes: Any) -> list[Any]:
+    """Returns the nodes of these classes that lie inside no other such node."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, classes))
+    return [node for node in nodes if isinstance(node, classes)]
+
+
 def short_name(path: KeyPath) -> str:
     """Returns a leaf's name for tables, such as ``head/kernel``."""
     return keystr(path, simple=True, separator="/") or "params"

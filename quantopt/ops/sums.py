@@ -11,10 +11,10 @@ from quantopt.ops.rules import Average
 
 
 def add(x: Operands) -> jax.Array:
-    """Returns the new sum, in its own dtype. Keeping none of the old one overwrites even NaN."""
+    """Returns the new sum, in its own dtype. A part with no share in it may hold NaN."""
     (old,), (shared, own) = x.moments, split_scalars(list(x.scalars))
     keep, gain = Average.Scalars(*own)[:2]
-    term = x.grad.astype(jnp.float32) * (gain * shared.grad_scale)
+    term = jnp.where(gain == 0, 0, x.grad.astype(jnp.float32) * (gain * shared.grad_scale))
     new = term + jnp.where(keep == 0, 0, keep * old.astype(jnp.float32))
     if old.dtype not in stochastic.HALF_TYPES:
         return jnp.where(shared.skip != 0, old, new)

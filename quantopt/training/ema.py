@@ -14,11 +14,11 @@ from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.storage import FLOAT, Codec, Storage
 from quantopt._fusion import facts, gradients, history
 from quantopt._fusion.rounding import Rounded
-from quantopt._trees import Flat, leaf_name
+from quantopt._trees import outermost, Flat, leaf_name
 from quantopt.ops import paging, rules
 from quantopt.optimizers.scaling import value_at
 from quantopt.state import AverageState, float_average
-from quantopt.training.accumulation import AccumulateState
+from quantopt.training.accumulation import AnyAccumulateState
 
 _OLD_FORMAT = (
     "This average was saved as its distance from the weights, by an earlier quantopt. Pass the "
@@ -167,7 +167,7 @@ def _has_stepped(old: optax.OptState, new: optax.OptState) -> Any:
     """Whether the accumulators in a state, if it has any, have let a step through."""
 
     def accumulators(state: optax.OptState) -> list[Any]:
-        return _find(state, AccumulateState | optax.MultiStepsState | optax.ApplyEvery)
+        return outermost(state, AnyAccumulateState | optax.MultiStepsState | optax.ApplyEvery)
 
     def has_emitted(was: Any, now: Any) -> Any:
         if isinstance(now, optax.ApplyEvery):
@@ -179,12 +179,6 @@ def _has_stepped(old: optax.OptState, new: optax.OptState) -> Any:
     return jnp.stack(verdicts).any() if verdicts else True
 
 
-def _find(state: optax.OptState, classes: Any) -> list[Any]:
-    """Returns the outermost states of these classes."""
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, classes))
-    return [node for node in nodes if isinstance(node, classes)]
-
-
 def get_ema_weights(state: optax.OptState, params: optax.Params) -> optax.Params:
     """Returns the average that :func:`ema_weights` keeps, with the dtypes of ``params``.
 
@@ -192,7 +186,7 @@ def get_ema_weights(state: optax.OptState, params: optax.Params) -> optax.Params
         state: A state with one ``ema_weights`` somewhere inside it.
         params: The current weights, which belong to that state.
     """
-    found = _find(state, WeightAverageState | EmaWeightsState)
+    found = outermost(state, WeightAverageState | EmaWeightsState)
     if len(found) != 1:
         raise ValueError(
             f"The state holds {len(found)} averages of the weights. Pass a state, or the part of "

@@ -65,6 +65,16 @@ struct Lion : Rule {
   }
 };
 
+struct Average : Lion<false, Kind::kValue> {
+  U32 counted;  // Zero for a gradient that has no share, whose NaN must not get in.
+
+  explicit Average(const float* s) : Lion(s), counted(Splat(s[1] == 0 && s[3] == 0 ? 0u : ~0u)) {}
+
+  QUANTOPT_INLINE Quotient Advance(F32 g, F32* m) const {
+    return Lion::Advance(F32(U32(g) & counted), m);
+  }
+};
+
 template <bool kNesterov>
 struct Momentum : Rule {
   static constexpr int kScalars = 2, kMoments = 1;
@@ -222,7 +232,7 @@ struct StoreValues : Rule {
   ENTRY("ademamix", Ademamix)                     \
   ENTRY("rms", Rms<false>)                        \
   ENTRY("adagrad", Rms<true>)                     \
-  ENTRY("average", Lion<false, Kind::kValue>)     \
+  ENTRY("average", Average)                       \
   ENTRY("store_signed", StoreValues<Kind::kSign>) \
   ENTRY("store_positive", StoreValues<Kind::kSquare>)
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import chex
+import jax
+import jax.numpy as jnp
 
 from quantopt.ops.codec.kinds import MomentKind
-from quantopt.ops.rules.base import saved_state
+from quantopt.ops.rules.base import Moments, saved_state
 from quantopt.ops.rules.lion import Lion
 
 
@@ -24,7 +27,10 @@ class AverageState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Average(Lion):
-    """Lion's two blends of an average and the gradient: one is returned, and the other kept."""
+    """Lion's two blends of an average and the gradient: one is returned, and the other kept.
+
+    A gradient with no share in either is ignored, even if it holds NaN.
+    """
 
     sign: bool = False
 
@@ -39,3 +45,10 @@ class Average(Lion):
     @property
     def state_class(self) -> type:
         return AverageState
+
+    def step(
+        self, scalars: Sequence[jax.Array], g: jax.Array, old: Moments
+    ) -> tuple[jax.Array, Moments]:
+        s = self.Scalars(*scalars)
+        is_ignored = (s.gain1 == 0) & (s.gain2 == 0)
+        return super().step(scalars, jnp.where(is_ignored, jnp.zeros_like(g), g), old)
