@@ -92,7 +92,7 @@ def test_an_average_stored_as_a_distance_is_converted_exactly(saved, reader, tmp
 
 
 def assert_rounded_from_the_same_values(found, expected):
-    """The random bits are no part of the format, so a 16-bit weight may go to its other neighbour."""
+    """The random bits are no part of the format, so a weight may go to its other neighbour."""
     found, expected = (np.float64(tree["w"]) for tree in (found, expected))
     spacing = 2 ** (np.floor(np.log2(np.maximum(abs(found), abs(expected)))) - 7)
     apart = (found - expected) / np.maximum(spacing, 2**-14)  # That of an update of 0.01.

@@ -11,6 +11,11 @@ from jax.tree_util import KeyPath, keystr
 
 from quantopt._engine.moments import is_ours
 from quantopt.state import AverageState
+from quantopt.training.accumulation import (
+    AccumulateState,
+    AnyAccumulateState,
+    WeightedAccumulateState,
+)
 from quantopt.training.ema import EmaWeightsState, WeightAverageState
 
 _FIX = (
@@ -55,6 +60,9 @@ def _as_saved(like: Any, saved: dict[str, Any]) -> Any:
     """Returns the node that has the fields of ``saved``, where tx's own may have others."""
     if isinstance(like, WeightAverageState) and "distance" in saved:
         return EmaWeightsState(like.inner_state, AverageState(0, like.average, None, 0))
+    if isinstance(like, AnyAccumulateState):
+        cls = WeightedAccumulateState if "total_weight" in saved else AccumulateState
+        return cls._make(getattr(like, name, 0) for name in cls._fields)
     if not is_ours(like):
         return like
     metas = (name for name in like._fields if name.endswith("_meta"))

@@ -15,18 +15,19 @@ from quantopt.migrate import links
 from quantopt.migrate.links import Shapes
 from quantopt.ops import paging
 from quantopt.state import saturated
-from quantopt.training.accumulation import AccumulateState
+from quantopt.training.accumulation import AccumulateState, WeightedAccumulateState
 from quantopt.training.ema import EmaWeightsState, WeightAverageState
 
 INNER_FIELDS = {
     WeightAverageState: "inner_state",
     optax_class("ApplyIfFiniteState"): "inner_state",
     AccumulateState: "inner_opt_state",
+    WeightedAccumulateState: "inner_opt_state",
     optax_class("MultiStepsState"): "inner_opt_state",
 }
 """Where each keeps the state that it wraps. These can be added to a running job."""
 
-_ACCUMULATORS = AccumulateState, optax_class("MultiStepsState")
+_ACCUMULATORS = AccumulateState, WeightedAccumulateState, optax_class("MultiStepsState")
 
 
 def are_alike(old: Any, new: Any) -> bool:
@@ -47,8 +48,14 @@ def _with_accumulator(old: Any, new: Any, shapes: Shapes) -> Any:
     new = new._replace(gradient_step=links.like(saturated(old.gradient_step), new.gradient_step))
     if Flat.of(old.skip_state).paths == Flat.of(new.skip_state).paths:
         new = new._replace(skip_state=links.refilled(old.skip_state, new.skip_state))
-    # Just after a step ours is stale. Codes that met a bad value make no step, so none is lost.
-    if not old.mini_step or not getattr(old, "all_finite", True):
+    if not getattr(old, "all_finite", True):  # These codes would make no step, so none is lost.
+        return new
+    weight = getattr(old, "total_weight", old.mini_step)
+    if isinstance(new, WeightedAccumulateState):
+        new = new._replace(total_weight=links.like(weight, new.total_weight))
+    elif not weight:  # Without weights, empty micro-batches would count as gradients of zero.
+        return new
+    if not old.mini_step:  # Just after a step, the sum is stale.
         return new
     new = new._replace(mini_step=links.like(old.mini_step, new.mini_step))
     sums = decoded(old.acc_grads, shapes).mu if is_ours(old.acc_grads) else old.acc_grads

@@ -125,7 +125,9 @@ class AdamOptions:
 
     def direction(self, storage: Storage, backend: BackendName) -> FusedOptimizer:
         """Returns this variant's direction."""
-        rule = rules.Adam(bool(self.belief), bool(self.amsgrad), not (self.nesterov or self.rectify))
+        rule = rules.Adam(
+            bool(self.belief), bool(self.amsgrad), not (self.nesterov or self.rectify)
+        )
         twin = optax.ScaleByBeliefState if self.belief else optax.ScaleByAdamState
         if self.amsgrad:  # Optax's maximum is of corrected moments.
             twin = optax.ScaleByAmsgradState if self.corrected_max else None

@@ -14,7 +14,7 @@ from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.storage import FLOAT, Codec, Storage
 from quantopt._fusion import facts, gradients, history
 from quantopt._fusion.rounding import Rounded
-from quantopt._trees import outermost, Flat, leaf_name
+from quantopt._trees import Flat, leaf_name, outermost
 from quantopt.ops import paging, rules
 from quantopt.optimizers.scaling import value_at
 from quantopt.state import AverageState, float_average
