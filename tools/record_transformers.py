@@ -62,6 +62,22 @@ SCHEDULES = [
         ("cosine_with_min_lr", 2, {"min_lr": 0.002}),
         ("cosine_with_min_lr", 0, {"min_lr_rate": 0.3}),
         ("cosine_with_restarts", 3, {"num_cycles": 3}),
+        ("cosine", 2, {"num_cycles": 1.3}),
+        ("cosine_with_min_lr", 2, {"min_lr_rate": 0.2, "num_cycles": 0.8}),
+        ("cosine_warmup_with_min_lr", 0, {"min_lr": 0.002}),
+        ("cosine_warmup_with_min_lr", 1, {"min_lr_rate": 0.1, "warmup_lr_rate": 0.4}),
+        ("cosine_warmup_with_min_lr", 4, {"min_lr_rate": 0.1, "warmup_lr_rate": 0.4}),
+        ("cosine_warmup_with_min_lr", 3, {"min_lr_rate": 0.1, "num_cycles": 0.7}),
+        ("warmup_stable_decay", 3, {"num_decay_steps": 4, "min_lr_ratio": 0.1}),
+        ("warmup_stable_decay", 0, {"num_decay_steps": 0, "num_stable_steps": 5}),
+        ("warmup_stable_decay", 5, {"num_decay_steps": 9, "num_cycles": 0.8}),
+        *(
+            ("warmup_stable_decay", 3, {"num_decay_steps": 4, "num_stable_steps": 2} | shapes)
+            for shapes in (
+                {"warmup_type": "cosine", "decay_type": "1-sqrt", "min_lr_ratio": 0.2},
+                {"warmup_type": "1-sqrt", "decay_type": "linear"},
+            )
+        ),
         ("polynomial", 2, None),
         ("polynomial", 2, {"power": 2, "lr_end": 0.001}),
         ("inverse_sqrt", 3, None),

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+import re
+from collections.abc import Collection, Iterable
 
 # The same option in another library. Spelling alone would not find these.
 _SYNONYMS = [
@@ -42,6 +42,20 @@ _ADVICE = {
         ("optimizer_in_bwd",): "Take your steps with quantopt.step_in_backward.",
         ("bf16_stochastic_round",): "Pass rounding='stochastic' or 'nearest' to from_config.",
         ("block_size",): "Pass codec={'bits': ..., 'block_size': ...} to from_config.",
+        ("deepspeed",): "Its file may replace the optimizer, the schedule and the clipping.",
+        ("accelerator_config",): "It may replace gradient_accumulation_steps. Pass that itself.",
+        ("adafactor",): "Pass optax.adafactor to quantopt.quantize_state.",
+        ("use_muon",): "Build quantopt.muon8bit yourself.",
+        ("use_galore", "use_apollo", "use_badam", "use_adam_mini", "optim_target_modules"): (
+            "It belongs to an optimizer that quantopt does not have."
+        ),
+        ("jagged_restart_steps", "cosine_constant_lr_ratio", "lr_quadratic_warmup"): (
+            "Write that schedule with Optax, and pass it as learning_rate."
+        ),
+        ("relora", "relora_steps"): "Merge the adapters and call tx.init again in your own loop.",
+        ("unfrozen_parameters", "lisa_n_layers"): (
+            "Freeze leaves with optax.partition and optax.set_to_zero."
+        ),
         ("cosine_min_lr_ratio",): (
             "Pass lr_scheduler_type='cosine_with_min_lr' and "
             "lr_scheduler_kwargs={'min_lr_rate': ...} to a 'transformers.' optimizer."
@@ -51,9 +65,18 @@ _ADVICE = {
 }
 
 
+_GROUP_RATE = re.compile(
+    r"^(?!(min|max|end|final|base|peak|init|start)).+_lr($|_)|^lr_groups$|layer.*decay"
+)
+_BY_GROUP = (
+    "For a rate of some leaves, put an optax.partition behind one clipping, as the manual's recipe "
+    "'Rates by group and by layer' does."
+)
+
+
 def spelling(key: object) -> str:
     """Returns a name or an option as our tables spell it."""
-    return str(key).strip().lower().replace("-", "_")
+    return (key if isinstance(key, str) else str(key)).strip().lower().replace("-", "_")
 
 
 def misspelt(word: str, names: Iterable[str]) -> list[str]:
@@ -82,18 +105,23 @@ def suggest(word: str, valid: Iterable[str]) -> str:
     return f" Did you mean {' and '.join(repr(lowered[name]) for name in close)}?" if close else ""
 
 
-def refusal(name: str, options: Mapping[Any, Any], accepted: Collection[str]) -> str:
-    """Returns one message for all the options that ``name`` cannot use."""
+def advice(key: str, accepted: Iterable[str]) -> str:
+    """Returns a sentence on what to do about an option that is not accepted, or nothing."""
+    known = _ADVICE.get(key) or (_BY_GROUP if _GROUP_RATE.search(key) else "")
+    return suggest(key, accepted) or (known and f" {known}")
 
-    def fix(key: str) -> str:
-        return suggest(key, accepted) or (f" {_ADVICE[key]}" if key in _ADVICE else "")
 
-    fixes = {f"{key}={value!r}": fix(spelling(key)) for key, value in options.items()}
+def refusal(name: str, keys: Collection[str], accepted: Collection[str]) -> str:
+    """Returns one message for all the options that ``name`` cannot use.
+
+    It gives no values, since an unknown one may be a secret.
+    """
+    fixes = {key: advice(spelling(key), accepted) for key in keys}
     valid = f"Its options are {list(accepted)}." if accepted else "It has no options."
     if len(fixes) == 1:
-        [(option, hint)] = fixes.items()
-        return f"{name} cannot use the option {option}.{hint} {valid}"
-    lines = [f"{option}:{hint}" for option, hint in fixes.items() if hint]
-    if rest := [option for option, hint in fixes.items() if not hint]:
+        [(key, hint)] = fixes.items()
+        return f"{name} cannot use the option {key}.{hint} {valid}"
+    lines = [f"{key}:{hint}" for key, hint in fixes.items() if hint]
+    if rest := [key for key, hint in fixes.items() if not hint]:
         lines.append(f"{', '.join(rest)}: Remove these, or see to them outside the optimizer.")
     return "\n  ".join([f"{name} cannot use {len(fixes)} of these options.", *lines, valid])

@@ -26,14 +26,12 @@ _NOTHING = ("none", "null", "~", "")
 def call(name: str, build: Callable[..., Any], options: Mapping[Any, Any]) -> Any:
     """Calls ``build`` with ``options`` parsed, and raises unless they fit its signature."""
     accepted = inspect.signature(build).parameters
-    if unknown := {key: value for key, value in options.items() if spelling(key) not in accepted}:
+    if unknown := [str(key) for key in options if spelling(key) not in accepted]:
         raise ValueError(refusal(name, unknown, accepted))
-    values: dict[str, Any] = {}
-    for given, value in options.items():
-        key = spelling(given)
-        if key in values:
-            raise ValueError(f"The option {key!r} is given twice, once as {given!r}. Keep one.")
-        values[key] = _parse(key, value, accepted[key].default)
+    values = {
+        key: parse(key, value, accepted[key].default)
+        for key, value in with_our_spelling(options).items()
+    }
     missing = [
         k for k, option in accepted.items() if option.default is option.empty and k not in values
     ]
@@ -42,10 +40,36 @@ def call(name: str, build: Callable[..., Any], options: Mapping[Any, Any]) -> An
     return build(**values)
 
 
-def _parse(key: str, value: Any, default: Any) -> Any:
+def with_our_spelling(options: Mapping[Any, Any]) -> dict[str, Any]:
+    """Returns the options under the keys that our tables have."""
+    values: dict[str, Any] = {}
+    for given, value in options.items():
+        if (key := spelling(given)) in values:
+            raise ValueError(f"The option {key!r} is given twice, once as {given!r}. Keep one.")
+        values[key] = value
+    return values
+
+
+def is_nothing(value: Any) -> bool:
+    """Whether a value is ``None``, or a file's word for it."""
+    return value is None or (isinstance(value, str) and value.strip().lower() in _NOTHING)
+
+
+def is_unset(value: Any) -> bool:
+    """Whether a value is nothing, false or empty. The number zero is none of these."""
+    return is_nothing(value) or str(value).strip().lower() in (
+        "false",
+        "no",
+        "off",
+        "[]",
+        "{}",
+        "()",
+    )
+
+
+def parse(key: str, value: Any, default: Any) -> Any:
     """An option that ``_PARSERS`` does not list is a flag if its default is, or else a number."""
-    is_nothing = value is None or (isinstance(value, str) and _word(key, value) in _NOTHING)
-    if is_nothing and (default is None or key == "block_size"):
+    if is_nothing(value) and (default is None or key == "block_size"):
         return None
     if key == "betas":
         return _numbers(key, value, default)
@@ -107,7 +131,7 @@ def _pairs(key: str, value: Any) -> Mapping[Any, Any]:
             items = (item.split("=") for item in value.split(","))
             pairs = json.loads(value) if value.lstrip().startswith("{") else dict(items)
     if not isinstance(pairs, Mapping):
-        raise ValueError(f"{key} must be a mapping, or text such as 'a=1, b=2', got {value!r}.")
+        raise ValueError(f"{key} must be a mapping, or text such as 'a=1, b=2'.")
     return pairs
 
 
@@ -138,7 +162,9 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "ns_coeffs": _coefficients,
     "muon_weight_dimension_numbers": lambda key, value: value,
     "codec": _codec,
-    "is_paged": _flag,
+    **dict.fromkeys(["is_paged", "fused", "foreach"], _flag),
+    **dict.fromkeys(["warmup_type", "decay_type"], _word),
+    **dict.fromkeys(["num_warmup_steps", "num_stable_steps", "num_decay_steps"], _whole_number),
     **dict.fromkeys(["learning_rate", "lr", "weight_decay"], _rate),
     **dict.fromkeys(["adam_learning_rate", "adam_weight_decay"], _rate),
     **dict.fromkeys(["ns_steps", "t_alpha", "t_beta3"], _whole_number),
@@ -148,7 +174,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(
         ["mu_dtype", "accumulator_dtype", "preconditioning", "lr_scheduler_type"], _word
     ),
-    **dict.fromkeys(["max_steps", "gradient_accumulation_steps", "num_cycles"], _whole_number),
-    **dict.fromkeys(["optim_args", "lr_scheduler_kwargs"], _pairs),
+    **dict.fromkeys(["max_steps", "gradient_accumulation_steps"], _whole_number),
+    **dict.fromkeys(["optim_args", "lr_scheduler_kwargs", "lr_scheduler"], _pairs),
     **dict.fromkeys(["mask", "weight_decay_mask", "trust_ratio_mask"], _mask),
 }
