@@ -12,6 +12,7 @@ from quantopt._engine.storage import FLOAT
 from quantopt._trees import Flat, short_name
 
 _BIAS_OR_NORM = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm(\.|$)|(^|\.)scale$")
+_NORM_MODULE = re.compile(r"(^|[._])(ln|norm)(_?\d*|_?f|_[^.]*)$")
 _EMBEDDING = re.compile(r"(^|\.)embedding$|(embed[^.]*|wte|wpe)\.weight$")
 
 
@@ -23,16 +24,24 @@ def decay_mask(params: Any) -> Any:
     """Every leaf decays but biases and the weights of norms.
 
     The Trainer skips a name with ``bias``, ``layernorm`` or ``rmsnorm`` in it, or with a part that
-    is ``norm`` or ends in ``_norm``, and so does this. It also skips every LayerNorm, which here is
-    a leaf called ``scale``, as in Flax, or a vector called ``weight``, as in Equinox and PyTorch.
+    is ``norm`` or ends in ``_norm``, and so does this. It also skips every LayerNorm. Here that is
+    a leaf called ``scale``, as in Flax, or a ``weight``, as in Equinox and PyTorch, that is a
+    vector or has the shape of its ``bias``. With no bias, stacked ones are known by a name such as
+    ``ln_1`` or ``norm2``.
     """
-
-    def decays(name: str, leaf: Any) -> bool:
-        is_gain = name.rpartition(".")[2] == "weight" and leaf is not None and jnp.ndim(leaf) == 1
-        return not (is_gain or _BIAS_OR_NORM.search(name))
-
     flat = Flat.of(params)
-    return flat.rebuild([decays(_dotted(path), leaf) for path, leaf in flat.by_path().items()])
+    shapes = {_dotted(path): jnp.shape(x) for path, x in flat.by_path().items() if x is not None}
+
+    def is_gain(name: str) -> bool:
+        module, _, last = name.rpartition(".")
+        if last != "weight" or name not in shapes:
+            return False
+        bias = shapes.get(name.removesuffix("weight") + "bias")
+        is_named = bias is None and bool(_NORM_MODULE.search(module))
+        return len(shapes[name]) == 1 or bias == shapes[name] or is_named
+
+    names = map(_dotted, flat.paths)
+    return flat.rebuild([not (is_gain(name) or _BIAS_OR_NORM.search(name)) for name in names])
 
 
 def spare_embeddings(path: KeyPath, param: Any) -> str:

@@ -116,6 +116,21 @@ def test_the_same_weights_of_real_models_decay(model):
     assert decay_mask(params) == {name: decays for name, (_, decays) in recorded.items()}
 
 
+@pytest.mark.parametrize("model", CONFIG["decayed"])
+def test_stacking_the_layers_changes_no_decay(model):
+    recorded = CONFIG["decayed"][model]
+    params = {name: np.ones((3,) + (2,) * ndim) for name, (ndim, _) in recorded.items()}
+    assert decay_mask(params) == {name: decays for name, (_, decays) in recorded.items()}
+
+
+def test_a_stacked_norm_is_known_by_its_bias_or_its_name():
+    gain, matrix = np.ones((3, 2)), np.ones((3, 2, 2))
+    norms = {"odd": {"weight": gain, "bias": gain}, "norm2": {"weight": gain}}
+    assert not any(jax.tree.leaves(decay_mask(norms | {"ln_f": {"weight": gain}})))
+    dense = decay_mask({"ln_proj": {"weight": matrix, "bias": gain}, "kiln": {"weight": matrix}})
+    assert dense["ln_proj"]["weight"] and dense["kiln"]["weight"]
+
+
 def test_an_nnx_model_decays_its_kernels_and_embeddings():
     nnx = pytest.importorskip("flax.nnx")
     ones = {"bias_init": nnx.initializers.ones, "rngs": nnx.Rngs(0)}
