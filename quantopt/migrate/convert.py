@@ -16,9 +16,9 @@ from quantopt._inspect import validity
 from quantopt._trees import Flat
 from quantopt.clipping import HISTORY, PercentileState
 from quantopt.migrate import links, plain, same_moments, wrappers
-from quantopt.migrate.bitsandbytes_state import Rearrange, SavedState
 from quantopt.migrate.counts import Counts, is_counter, is_optimizer, with_count
 from quantopt.migrate.links import MOMENTS, Shapes
+from quantopt.migrate.state_dicts import Rearrange, SavedState
 from quantopt.state import UpdateTraceState, saturated
 
 
@@ -33,23 +33,24 @@ def convert_state(
 ) -> optax.OptState:
     """Returns a state for ``tx`` with the moments and step count of ``state``.
 
-    It goes from Optax to quantopt and back, between codecs, and from bitsandbytes. Chains and
+    It goes from Optax to quantopt and back, between codecs, and from PyTorch. Chains and
     wrappers are walked: other transformations keep their state, one that only ``tx`` has starts
     afresh, and one that ``tx`` has no place for raises. So does a moment that means something else
     in ``tx``, and a state that :func:`check_state` would refuse. :func:`accumulate`,
-    :func:`ema_weights` and :func:`apply_if_finite` can be added round a running job, and an
+    :func:`ema_weights` and :func:`apply_if_finite` can be added around a running job, and an
     accumulator moves between codecs and ``optax.MultiSteps``. Call it outside ``jit``.
 
     Args:
-        state: An Optax or quantopt state, or a bitsandbytes ``state_dict()`` of NumPy arrays. The
-            plain dicts of a restore with no target will do, if only the codec has changed.
+        state: An Optax or quantopt state, or the ``state_dict()`` of an optimizer from
+            ``torch.optim`` or bitsandbytes, as NumPy arrays. The plain dicts of a restore with no
+            target will do, if only the codec has changed.
         tx: The optimizer to continue with. Its family must be that of the state.
         params: The parameters.
         count: The number of steps made, in place of the state's. ``optax.sgd`` with a constant
-            rate keeps none, and then it is 0.
-        indices: For bitsandbytes, a tree like ``params`` with each leaf's position in the PyTorch
+            rate keeps none, and then it is 0. ``torch.optim.SGD`` needs it for a schedule.
+        indices: For a ``state_dict``, a tree like ``params`` with each leaf's position in the
             optimizer. Not needed if ``params`` is a list in that order, or its sizes all differ.
-        rearrange: For bitsandbytes, a function of ``(path, moment)`` that does to a decoded
+        rearrange: For a ``state_dict``, a function of ``(path, moment)`` that does to a decoded
             moment what was done to its weight, such as transposing it.
 
     Examples:
@@ -68,9 +69,9 @@ def convert_state(
     pairs = zip(our_states(fresh), owners, strict=True)
     converter = _Converter(shapes, count, {id(new.format): owner for new, owner in pairs})
     if isinstance(state, Mapping) and isinstance(state.get("state"), Mapping):
-        return converter.from_bitsandbytes(SavedState(state, params, indices, rearrange), fresh)
+        return converter.from_state_dict(SavedState(state, params, indices, rearrange), fresh)
     if indices is not None or rearrange is not None:
-        raise ValueError("indices and rearrange are for a bitsandbytes state_dict. Leave them out.")
+        raise ValueError("indices and rearrange are for a PyTorch state_dict. Leave them out.")
     if plain.is_plain(state):
         state = plain.revived(state, fresh)
     validity.check_values(state, params)
@@ -171,13 +172,18 @@ class _Converter:
             return self.from_chain(old, new)
         return self._from_wrapper(old, new)
 
-    def from_bitsandbytes(self, saved: SavedState, fresh: Any) -> Any:
+    def from_state_dict(self, saved: SavedState, fresh: Any) -> Any:
         """Fills every optimizer in ``fresh``, since a ``state_dict`` has no wrappers."""
         count, filled = saved.count if self._count is None else self._count, []
+        if count is None:
+            raise ValueError(
+                "This state_dict's optimizer had a schedule, but counted no steps. Pass count=, "
+                "the last_epoch of its scheduler's state_dict."
+            )
 
         def is_filled(node: Any) -> bool:
-            known = isinstance(node, PercentileState) or type(node) in wrappers.INNER_FIELDS
-            return known or is_optimizer(node)
+            known = isinstance(node, PercentileState | optax.ScaleByRStdDevState)
+            return known or type(node) in wrappers.INNER_FIELDS or is_optimizer(node)
 
         def fill(new: Any) -> Any:
             if name := wrappers.INNER_FIELDS.get(type(new)):
@@ -188,16 +194,27 @@ class _Converter:
                 history = np.array([np.zeros(HISTORY) if r is None else r for r in rings])
                 if history.any():
                     return PercentileState(*map(links.like, (saturated(count), history), new))
-            if isinstance(new, UpdateTraceState):  # bitsandbytes drops RMSprop's momentum.
+            # These come after the rate. PyTorch's RMSprop has another, and bitsandbytes' has none.
+            is_optaxs = isinstance(new, optax.TraceState) and "square_avg" in saved.torch_keys
+            if isinstance(new, UpdateTraceState) or is_optaxs:
                 return new
+            if isinstance(new, optax.ScaleByRStdDevState) and saved.torch_keys:
+                flat = Flat.of(new.mu)
+                pairs = zip(*(saved.moments(p, ("mean", "nu")) for p in flat.paths), strict=True)
+                return links.refilled(type(new)(*(flat.rebuild(list(x)) for x in pairs)), new)
             if names := MOMENTS.get(type(new)):
                 filled.append(new)
-                same_moments.check_bitsandbytes(new)
+                same_moments.check_pytorch(new, "max_exp_avg_sq" in saved.torch_keys)
                 new = self._written(new, lambda path: saved.moments(path, names))
             return with_count(new, count) if is_optimizer(new) else new
 
         state = jax.tree.map(fill, fresh, is_leaf=is_filled)
-        if not filled:
+        if saved.unread:
+            raise ValueError(
+                f"The state_dict's {sorted(saved.unread)} have no place in tx and would be lost. "
+                "Build tx with from_config('torch.optim.NAME') and the options that it had."
+            )
+        if not filled and saved.is_bitsandbytes:
             raise ValueError("tx keeps no moments. Convert to the optimizer that saved the state.")
         return state
 

@@ -61,9 +61,9 @@ def check(old: Any, new: Any, owner: FusedOptimizer | None, old_ends: bool, new_
         _check_could_be_adams(old, rules.Adam.Scalars(*owner.scalars(jnp.int32(0))))
 
 
-def check_bitsandbytes(new: Any) -> None:
-    """Raises if ``new`` is of a variant of Adam that bitsandbytes does not have."""
-    if _variant(new).has_belief:
+def check_pytorch(new: Any, has_maximum: bool) -> None:
+    """Raises if ``new`` is of a variant of Adam that would misread a ``state_dict``."""
+    if _variant(new).has_belief or has_maximum:
         _check_variant(Variant.ADAM, new)
 
 
