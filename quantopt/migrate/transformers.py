@@ -19,6 +19,7 @@ from quantopt.migrate.parsing import call
 from quantopt.migrate.transformers_leaves import decay_mask, spare_embeddings
 from quantopt.migrate.transformers_schedules import schedule
 from quantopt.optimizers.naming import Builder
+from quantopt.training import micro_batch
 from quantopt.training.accumulation import accumulate
 
 _NAMES: dict[Builder, list[str]] = {
@@ -32,7 +33,7 @@ _NAMES: dict[Builder, list[str]] = {
     rules.sgd: ["sgd"],
     rules.adagrad: ["adagrad"],
 }
-_ADAM = ["adam_beta1", "adam_beta2", "adam_epsilon"]
+ADAM = ["adam_beta1", "adam_beta2", "adam_epsilon"]
 _UNREAD = {rules.adamw: [], rules.ademamix: [], rules.lion: ["adam_epsilon"]}
 
 PLAIN_ADAMW = [
@@ -53,12 +54,12 @@ def _build(
     mask: Mask = None,
     max_grad_norm: float = 1.0,
     gradient_accumulation_steps: int = 1,
+    weighted: bool = False,
     optim_args: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Optimizer:
     checks.fractions(adam_beta1=adam_beta1, adam_beta2=adam_beta2)
     checks.non_negative(adam_epsilon=adam_epsilon, max_grad_norm=max_grad_norm)
-    checks.positive(gradient_accumulation_steps=gradient_accumulation_steps)
     checks.rates(weight_decay=weight_decay)
     if not checks.is_zero(weight_decay):
         mask = decay_mask if mask is None else mask
@@ -75,9 +76,19 @@ def _build(
     }
     shared = rules.Shared(schedule(**timing), adam_beta1, adam_beta2, adam_epsilon, options)
     tx = call(f"In optim_args, {name}", functools.partial(rule, shared), optim_args or {})
-    if not checks.is_zero(max_grad_norm):
-        tx = optax.chain(clip_by_global_norm(max_grad_norm), tx)
-    return tx if gradient_accumulation_steps == 1 else accumulate(tx, gradient_accumulation_steps)
+    return with_clipping_and_accumulation(tx, max_grad_norm, gradient_accumulation_steps, weighted)
+
+
+def with_clipping_and_accumulation(
+    tx: Optimizer, max_norm: float, micro_batches: int, weighted: bool
+) -> Optimizer:
+    """Returns a trainer's whole step around an optimizer. A ``max_norm`` of zero clips nothing."""
+    checks.positive(gradient_accumulation_steps=micro_batches)
+    if not checks.is_zero(max_norm):
+        tx = optax.chain(clip_by_global_norm(max_norm), tx)
+    if micro_batches == 1:
+        return micro_batch.one_for_each_step(tx, weighted)
+    return accumulate(tx, micro_batches, weighted=weighted)
 
 
 def _codec(name: str, codec: Codec | None) -> Codec:
@@ -97,7 +108,7 @@ BUILDERS = {
         schedule,
         _build,
         our_options,
-        hide=_UNREAD.get(rule, _ADAM),
+        hide=_UNREAD.get(rule, ADAM),
     )
     for rule, names in _NAMES.items()
     for name in names

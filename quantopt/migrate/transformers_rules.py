@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any, NamedTuple
 
-from quantopt._engine import checks
+from quantopt.migrate import pytorch
 from quantopt.migrate.bitsandbytes_rules import PAGED, UNPAGED
-from quantopt.migrate.options import Optimizer, Rate, rounding_of, storage_and_backend, torch_sgd
-from quantopt.optimizers.rms import RmsOptions
-from quantopt.optimizers.scaling import rate_and_decay
-from quantopt.optimizers.sgd import momentum_direction
-from quantopt.optimizers.stages import in_stages
+from quantopt.migrate.options import Optimizer, Rate, torch_sgd
 
 
 class Shared(NamedTuple):
@@ -83,19 +78,7 @@ def rmsprop(
     momentum: float = 0.0,
     centered: bool = False,
 ) -> Optimizer:
-    """PyTorch's, whose momentum comes before the rate."""
-    checks.shares(alpha=alpha)
-    checks.decays(momentum=momentum)
-    ours = dict(given.options)
-    decay = ours.pop("weight_decay"), ours.pop("mask")
-    options, (storage, backend) = (
-        RmsOptions(alpha, eps, centered=centered),
-        storage_and_backend(ours),
+    """PyTorch's."""
+    return pytorch.rmsprop(
+        given.rate, alpha, eps, momentum=momentum, centered=centered, **given.options
     )
-    if checks.is_zero(momentum):
-        scaling = rate_and_decay(given.rate, *decay, "coupled")
-        return options.build(scaling, storage, backend, rounding_of(ours))
-    direction = options.build(rate_and_decay(-1.0, *decay, "coupled"), storage, backend, "nearest")
-    trace = momentum_direction(momentum, False, 0.0, storage, backend)
-    step = dataclasses.replace(trace, scaling=rate_and_decay(given.rate))
-    return in_stages(direction, step, rounding=rounding_of(ours))
