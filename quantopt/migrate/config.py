@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import optax
 
 from quantopt import optimizers
-from quantopt.migrate import bitsandbytes, colossalai, labml, openai, transformers
+from quantopt.migrate import (
+    bitsandbytes,
+    colossalai,
+    families,
+    files,
+    labml,
+    openai,
+    pytorch,
+    transformers,
+)
 from quantopt.migrate.hints import misspelt, spelling, suggest
 from quantopt.migrate.options import agree
-from quantopt.migrate.parsing import call
+from quantopt.migrate.parsing import call, with_our_spelling
 
 _LIBRARIES = {
     "bitsandbytes": bitsandbytes,
     "labml": labml,
     "openai": openai,
     "colossalai": colossalai,
+    "torch.optim": pytorch,
 }
 UPSTREAM = {
     f"{prefix}.{name}": build
@@ -26,17 +37,13 @@ UPSTREAM = {
 _BUILDERS = optimizers.BY_NAME | UPSTREAM
 # Whole recipes, with schedule and clipping. With no prefix, their "sgd" and the like mean ours.
 _TRAINER = {f"transformers.{name}": build for name, build in transformers.BUILDERS.items()}
-_SAME_RULE = {
-    "torch.optim.adamw": "bitsandbytes.AdamW",
-    "torch.optim.sgd": "bitsandbytes.SGD",
-    "torchao.optim.adamw8bit": "bitsandbytes.AdamW8bit",
-}
+_SAME_RULE = {"torchao.optim.adamw8bit": "bitsandbytes.AdamW8bit"}
 
 
 def from_config(
-    optimizer: str | None = None, **options: Any
+    optimizer: str | Mapping[str, Any] | None = None, **options: Any
 ) -> optax.GradientTransformationExtraArgs:
-    """Builds an optimizer by name.
+    """Builds an optimizer by name, or from a trainer's config file.
 
     Names may be in any letter case. Values may be as YAML, JSON or a command line gives them:
     ``"1e-4"``, ``"true"``, ``"none"``, ``[0.9, 0.99]`` or ``"0.9,0.99"``. A mapping is a
@@ -45,26 +52,35 @@ def from_config(
 
     Args:
         optimizer: One of quantopt's, such as ``"lion8bit"``, or another library's with its prefix:
-            ``"bitsandbytes.PagedLion8bit"``, ``"labml.RAdam"``, ``"openai.OpenAIAdam"``,
-            ``"colossalai.CPUAdam"``, ``"transformers.paged_adamw_8bit"``. Those take that library's
-            options and defaults, and ``codec``, ``rounding``, ``backend`` and ``paged``. The name
-            may be among the options instead, as the Trainer's ``optim`` or torchtune's
-            ``_component_``.
-        **options: The optimizer's options. One that it cannot use raises.
+            ``"torch.optim.AdamW"``, ``"bitsandbytes.PagedLion8bit"``, ``"labml.RAdam"``,
+            ``"openai.OpenAIAdam"``, ``"colossalai.CPUAdam"``, ``"transformers.paged_adamw_8bit"``.
+            Those take that library's options and defaults, and ``codec``, ``rounding``, ``backend``
+            and ``paged``. The name may be among the options instead, as the Trainer's ``optim`` or
+            torchtune's ``_component_``. Or a whole parsed file of Hugging Face's Trainer, Axolotl,
+            LLaMA-Factory or torchtune. Its keys that bear on the optimizer are followed or raise,
+            and the others are passed over.
+        **options: The optimizer's options, which override a file's. One that it cannot use raises.
 
     Examples:
         >>> tx = quantopt.from_config("bitsandbytes.Lion8bit", lr="1e-4", betas=[0.9, 0.99])
         >>> tx.init(jnp.ones(4096))[0].mu.dtype.name
         'int8'
     """
+    family = None
+    if isinstance(optimizer, Mapping):
+        saved, options = with_our_spelling(optimizer), with_our_spelling(options)
+        family = families.of(options | saved)
+        options = files.read(family, saved, options) if family else saved | options
+        optimizer = options.pop("optimizer", None)
     given = {"optimizer": optimizer} | {k: options.pop(k, None) for k in ("optim", "_component_")}
     name = agree({f"{k}={v!r}": _find(k, v) for k, v in given.items() if v is not None})
     if name is None:
         raise TypeError(
             "from_config needs an optimizer's name, such as 'lion8bit'. For TrainingArguments with "
-            "no optim, it is 'transformers.adamw_torch'."
+            "no optim, pass optim='adamw_torch'."
         )
-    return call(name, (_BUILDERS | _TRAINER)[name], options)
+    build = (_BUILDERS | _TRAINER)[name]
+    return call(name, family.around(build) if family else build, options)
 
 
 def _in_optax(family: str) -> str:
@@ -77,6 +93,8 @@ def _in_optax(family: str) -> str:
 def _hint_for_optimizer(key: str) -> str:
     if key in _SAME_RULE:
         return f" {_SAME_RULE[key]!r} has the same rule and defaults."
+    if key.endswith((".json", ".yaml", ".yml")):
+        return " For a file, pass what json.load or yaml.safe_load returns."
     if hint := _in_optax(key.rpartition(".")[2].removesuffix("8bit")):
         return hint
     # A misspelt name with no prefix may be an upstream's own.
@@ -101,7 +119,10 @@ def _find_in_trainer(given: str, optim: str) -> str:
 
 def _find(argument: str, optimizer: object) -> str:
     if not isinstance(optimizer, str):
-        raise TypeError(f"{argument} must be a name such as 'lion8bit', got {optimizer!r}.")
+        raise TypeError(
+            f"{argument} must be a name such as 'lion8bit', got a {type(optimizer).__name__}. "
+            "TrainingArguments go in as from_config(arguments.to_dict())."
+        )
     given = optimizer.strip()
     key = spelling(given).replace("bitsandbytes.optim.", "bitsandbytes.")
     if argument == "optim" or key.startswith("transformers."):

@@ -68,9 +68,9 @@ def test_one_message_covers_a_whole_file():
     with pytest.raises(ValueError) as raised:
         from_config("transformers.paged_adamw_8bit", learning_rate=1e-4, **recipe)
     _, epochs, scheduler, rest, _ = str(raised.value).splitlines()
-    assert "num_epochs=2" in epochs and "max_steps" in epochs
+    assert "num_epochs:" in epochs and "max_steps" in epochs
     assert "Did you mean 'lr_scheduler_type'" in scheduler
-    assert "micro_batch_size=2, bf16='auto': Remove" in rest
+    assert "micro_batch_size, bf16: Remove" in rest
 
 
 @pytest.mark.parametrize(
@@ -81,10 +81,12 @@ def test_one_message_covers_a_whole_file():
         ({"optimizer": "lion8bit", "optim": "sgd"}, "contradict"),
         ({"optim": "paged_adamw8bit"}, "Did you mean 'paged_adamw_8bit'"),
         ({"optim": "adafactor"}, "pass optax.adafactor to"),
-        ({"_component_": "torch.optim.AdamW"}, "'bitsandbytes.AdamW' has the same rule"),
-        ({"_component_": "bitsandbytes.optim.AdamW", "fused": True}, "fused=True. Remove it"),
+        ({"_component_": "torchao.optim.AdamW8bit"}, "'bitsandbytes.AdamW8bit' has the same rule"),
+        ({"_component_": "bitsandbytes.optim.AdamW", "fused": True}, "fused. Remove it"),
         ({"optimizer": "bitsandbytes.AdamW", "gradient_accumulation_steps": 2}, "accumulate"),
-        ({"optim": "sgd", "num_train_epochs": 3}, "num_train_epochs=3.*max_steps"),
+        ({"optim": "sgd", "num_train_epochs": 3}, "num_train_epochs.*max_steps"),
+        ({"optimizer": "bitsandbytes.AdamW", "unet_lr": 1}, "optax.partition"),
+        ({"optimizer": "config.yaml"}, "yaml.safe_load"),
         ({"optim": "sgd"}, "'linear' needs max_steps"),
         ({"optim": "sgd", "lr_scheduler_type": "constant", "warmup_ratio": 0.03}, "with_warmup"),
         ({"optim": "sgd", "lr_scheduler_type": "inverse_sqrt", "warmup_steps": 0.1}, "needs max"),
