@@ -126,25 +126,34 @@ def test_the_held_out_loss_of_the_average_falls(uninterrupted):
     assert after < 0.5 * before
 
 
-def test_the_result_is_close_to_that_of_float32_optax(uninterrupted):
+def average_with_optax(after_step):
     model = Model(0)
     nnx.update(model, optax.tree.cast(weights_of(model), jnp.float32))
     tx = optax.chain(optax.clip_by_global_norm(MAX_NORM), optax.adamw(RATE))
     optimizer = nnx.Optimizer(model, optax.MultiSteps(tx, WINDOW), wrt=nnx.Param)
-
-    @nnx.jit
-    def step(model, optimizer, x, y):
-        optimizer.update(model, nnx.grad(loss_fn)(model, x, y))
-
-    blend = jax.jit(lambda new, old: optax.incremental_update(new, old, 1 - DECAY))
-    initial = expected = weights_of(model)
+    average = weights_of(model)
     for index in range(MICRO_BATCHES):
-        step(model, optimizer, *batch(index))
+        optax_step(model, optimizer, *batch(index))
         if (index + 1) % WINDOW == 0:
-            expected = blend(weights_of(model), expected)
+            nnx.update(model, jax.tree.map(after_step, weights_of(model)))
+            average = optax.incremental_update(weights_of(model), average, 1 - DECAY)
+    return average
 
+
+@nnx.jit
+def optax_step(model, optimizer, x, y):
+    optimizer.update(model, nnx.grad(loss_fn)(model, x, y))
+
+
+def test_the_result_is_as_close_to_float32_as_rounding_at_random_allows(uninterrupted):
+    rng = np.random.default_rng(0)
+
+    def rounded(x):
+        bits = np.asarray(x).view(np.uint32) + rng.integers(2**16, size=x.shape, dtype=np.uint32)
+        return jnp.asarray((bits & 0xFFFF0000).view(np.float32))
+
+    expected, ideal = average_with_optax(lambda x: x), average_with_optax(rounded)
     average = average_of(*uninterrupted)
-    error, moved = distance(average, expected), distance(initial, expected)
-    # The share is 0.032. It is 0.048 with weights rounded to nearest, and 0.14 with no clipping.
-    assert error < 0.04 * moved
+    assert distance(average, expected) < 1.1 * distance(ideal, expected)
+    assert distance(ideal, expected) < 0.05 * distance(weights_of(Model(0)), expected)
     assert held_out_loss(average) == pytest.approx(held_out_loss(expected), rel=0.01)
