@@ -21,7 +21,8 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from quantopt.ops.codec.layout import Layout, Shape
-from quantopt.ops.operands import Operands, Results, Step
+from quantopt.ops.exchange import Exchange
+from quantopt.ops.operands import Operands, Results, Step, leaf_names
 from quantopt.ops.step import StepSpec
 
 Names = tuple[Any, ...]
@@ -35,9 +36,13 @@ def names_by_axis(spec: Any, ndim: int) -> list[Names]:
     return [() if n is None else tuple(n) if isinstance(n, tuple | list) else (n,) for n in padded]
 
 
+def _ways(names: Names, mesh: Any) -> int:
+    return math.prod(mesh.shape[name] for name in names)
+
+
 def _take(names: Names, length: int, mesh: Any) -> Names:
     """Returns the longest start of ``names`` whose devices divide ``length``."""
-    while length % math.prod(mesh.shape[name] for name in names):
+    while length % _ways(names, mesh):
         names = names[:-1]
     return names
 
@@ -62,13 +67,14 @@ def placed_like(array: Any, model: Any) -> Any:
     return jax.sharding.reshard(array, NamedSharding(now.mesh, wanted.spec))
 
 
+def _layout(x: Operands, batch: int) -> Layout:
+    return Layout.read(*(a.shape[batch:] for a in (x.grad, x.moments[0], x.metas[0])))
+
+
 def _parts(x: Operands, batch: int) -> Shape:
     """Returns, for each axis, the number of equal parts that no block straddles."""
     shape = x.grad.shape
-    if not x.metas:
-        return shape
-    layout = Layout.read(*(a.shape[batch:] for a in (x.grad, x.moments[0], x.metas[0])))
-    return (*shape[:batch], *layout.parts)
+    return (*shape[:batch], *_layout(x, batch).parts) if x.metas else shape
 
 
 def on_whole_blocks(
@@ -97,23 +103,54 @@ def on_whole_blocks(
     return tuple(jax.sharding.reshard(array, fit(placed, array.shape)) for array in results)
 
 
-def _specs(x: Operands, shardings: Operands, mesh: Any, batch: int) -> Operands:
-    """Returns the specs under which each device holds whole blocks."""
+def _on_shards(
+    step: Step, x: Operands, shardings: Operands, mesh: Any, batch: int
+) -> tuple[Step, Operands]:
+    """Returns what each device runs, and the specs of its operands. It steps whole blocks."""
     parts = _parts(x, batch)
     # Follow the most finely sharded array. The state comes first, so that it wins a tie.
     arrays = jax.tree.leaves((shardings.moments, shardings.param, shardings.grad))
     wanted = max(
         (names_by_axis(s.spec, len(parts)) for s in arrays),
-        key=lambda split: math.prod(mesh.shape[name] for names in split for name in names),
+        key=lambda split: _ways(sum(split, ()), mesh),
     )
     split = [_take(names, n, mesh) for names, n in zip(wanted, parts, strict=True)]
-    for name in [n for names, kept in zip(wanted, split, strict=True) for n in names[len(kept) :]]:
-        # This mesh axis would cut blocks. Let it shard another axis, or else repeat the work.
-        for axis in range(batch, len(parts)):
-            if name in _take((*split[axis], name), parts[axis], mesh):
+    cutting = {axis: names[len(split[axis]) :] for axis, names in enumerate(wanted)}
+    left: dict[int, Names] = {}
+    for cut, names in cutting.items():
+        for name in names:  # This mesh axis would cut blocks. Let it shard another axis.
+            others = (a for a in range(batch, len(parts)) if a != cut)
+            takers = (a for a in others if parts[a] % _ways((*split[a], name), mesh) == 0)
+            if (axis := next(takers, None)) is None:
+                left[cut] = (*left.get(cut, ()), name)
+            else:
                 split[axis] += (name,)
-                break
-    return jax.tree.map(lambda _: _spec(split[:batch]), x).map_values(lambda _: _spec(split))
+    specs = jax.tree.map(lambda _: _spec(split[:batch]), x).map_values(lambda _: _spec(split))
+    return _with_exchange(step, x, specs, left, mesh, batch) if left and x.metas else (step, specs)
+
+
+def _with_exchange(
+    step: Step, x: Operands, specs: Operands, left: dict[int, Names], mesh: Any, batch: int
+) -> tuple[Step, Operands]:
+    """Keeps the mesh axes that are ``left`` where they are, if the leaf has rows to trade."""
+    cut, names = max(left.items(), key=lambda pair: _ways(pair[1], mesh))
+    split = names_by_axis(specs.grad, x.grad.ndim)
+    shard = NamedSharding(mesh, _spec(split)).shard_shape(x.grad.shape)
+    before_blocks = range(batch, min(cut, batch + _layout(x, batch).axis))
+    rows = max(before_blocks, key=shard.__getitem__, default=None)
+    split[cut] += names
+    if rows is None or shard[rows] == 1 or x.grad.shape[cut] % _ways(split[cut], mesh):
+        return step, specs  # The devices gather the leaf along these axes, and repeat the work.
+    arrays = dict(zip(leaf_names(x), jax.tree.leaves(x), strict=True))
+    whole = frozenset(
+        name
+        for name, array in arrays.items()
+        if name in ("scalars", "step_count", "seed") or array.shape[cut] % _ways(split[cut], mesh)
+    )
+    given = zip(arrays, jax.tree.leaves(specs), strict=True)
+    kept = [s if name in whole else _spec(split) for name, s in given]
+    specs = jax.tree.unflatten(jax.tree.structure(x), kept)
+    return Exchange(names, _ways(names, mesh), cut, rows, whole).around(step), specs
 
 
 def per_shard(
@@ -161,9 +198,9 @@ def _explicit(step: Step, spec: StepSpec, x: Operands, on_auto_axes: Runner, bat
     def place(array: jax.Array, where: PartitionSpec) -> jax.Array:
         return jax.sharding.reshard(array, NamedSharding(mesh, where))
 
-    specs = _specs(x, types, mesh, batch)
+    exchanging, specs = _on_shards(on_shard, x, types, mesh, batch)
     results = on_explicit_shards(
-        on_shard,
+        exchanging,
         mesh,
         in_specs=(specs,),
         out_specs=_of_results(spec, x, specs),
@@ -187,9 +224,10 @@ def as_named(placed: NamedSharding, step: Step, spec: StepSpec, x: Operands, bat
     split = names_by_axis(placed.spec, x.grad.ndim - batch)
     automatic = [tuple(name for name in names if name in mesh.auto_axes) for names in split]
     wanted = NamedSharding(mesh, _spec([()] * batch + automatic))
-    specs = _specs(x, jax.tree.map(lambda _: wanted, x), mesh, batch)
+    shardings = jax.tree.map(lambda _: wanted, x)
+    on_shard, specs = _on_shards(lambda x: step(_vary_alike(x)), x, shardings, mesh, batch)
     return jax.shard_map(
-        lambda x: step(_vary_alike(x)),
+        on_shard,
         mesh=mesh,
         in_specs=(specs,),
         out_specs=_of_results(spec, x, specs),
@@ -258,36 +296,38 @@ def as_compiled(label: str, step: Step, spec: StepSpec, x: Operands, batch: int)
     spares = [jnp.full((1,) * rank, word) for rank, word in zip(ranks, words, strict=False)]
     count = len(leaves)
 
-    def flat_step(*arrays: jax.Array) -> list[jax.Array]:
+    def flat_step(step: Step, *arrays: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(step(jax.tree.unflatten(tree, arrays[:count])))
 
-    def shard_step(*arrays: jax.Array) -> list[jax.Array]:
+    def shard_step(step: Step, *arrays: jax.Array) -> list[jax.Array]:
         # The compiler calls this under the user's mesh. Its explicit axes would leave sharding
         # constraints in code that is already partitioned.
         outer = jax.sharding.get_abstract_mesh()
         if not outer.explicit_axes:
-            return flat_step(*arrays)
+            return flat_step(step, *arrays)
         manual = outer.update_axis_types(dict.fromkeys(outer.axis_names, AxisType.Manual))
         with jax.sharding.use_abstract_mesh(manual):
-            return flat_step(*arrays)
+            return flat_step(step, *arrays)
 
     def partition(mesh: Any, args: Any, results: Any) -> tuple[Any, Any, Any, Any]:
         shapes = jax.tree.unflatten(tree, args[:count])
         given = jax.tree.map(lambda arg: arg.sharding, shapes)
+        on_shard = step
         whole = {spare.ndim: spare.sharding for spare in args[count:]}
         if not all(isinstance(arg.sharding, NamedSharding) for arg in args):
             ins = _without_specs(shapes, given, batch) or jax.tree.map(
                 lambda arg: whole[arg.ndim], shapes
             )
         else:
-            specs = _specs(shapes, given, mesh, batch)
+            on_shard, specs = _on_shards(step, shapes, given, mesh, batch)
             ins = jax.tree.map(functools.partial(NamedSharding, mesh), specs)
         outs = jax.tree.leaves(_of_results(spec, shapes, ins))
-        return mesh, shard_step, outs, (*jax.tree.leaves(ins), *whole.values())
+        flat_ins = *jax.tree.leaves(ins), *whole.values()
+        return mesh, functools.partial(shard_step, on_shard), outs, flat_ins
 
     from jax.experimental.custom_partitioning import custom_partitioning
 
-    call: Any = custom_partitioning(lambda *arrays: flat_step(*arrays))
+    call: Any = custom_partitioning(lambda *arrays: flat_step(step, *arrays))
     call.def_partition(partition=partition, sharding_rule=_rule(spec, x, spares))
     return spec.results(x, call(*leaves, *spares))
 

@@ -233,6 +233,16 @@ def test_splits_that_cut_blocks_are_correct(kinds, backend, path, jit_init):
         assert cases.inner(state).mu[name].sharding.is_equivalent_to(sharding, 2), name
 
 
+@pytest.mark.parametrize("codec", ["8bit", "4bit"])
+@pytest.mark.parametrize("way", ["aa", "ee", "named"])
+def test_an_odd_vocabulary_is_exchanged_and_never_gathered(way, codec):
+    leaves = {"odd": ((101, 256), P(None, XY)), "stack": ((3, 51, 144), P(None, None, XY))}
+    mesh = make_mesh("ee" if way == "ee" else "aa")
+    options = {"shardings": shardings(leaves, mesh)} if way == "named" else {}
+    _, found = check(leaves, mesh, "apply_gradients", codec=codec, even=False, **options)
+    assert "all-to-all" in found and "all-gather" not in found
+
+
 def test_automatic_and_explicit_axes_may_cut_blocks_together():
     tx, mesh = ADAMW.make(), make_mesh("ae")
     leaves = {"64/8": AWKWARD["64/8"], "64/4": ((72, 64), P("y", "x"))}
