@@ -93,7 +93,7 @@ class FusedOptimizer:
             for column, array in zip(columns.values(), arrays, strict=True):
                 column.append(array)
         fields = dict.fromkeys(f"{name}_meta" for name in names) | {
-            field: boxes.fit_boxes(flat.rebuild(column), params)
+            field: boxes.fit_boxes(flat.rebuild(column), params, field in self.rule.moments)
             for field, column in columns.items()
         }
         version = jnp.full(FORMAT_VERSION, int(self.variant), jnp.uint8)

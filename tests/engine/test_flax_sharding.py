@@ -4,6 +4,7 @@ import math
 
 import cases
 import flax.linen as nn
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +12,8 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -32,8 +35,8 @@ def share(array):
     return array.addressable_shards[0].data.size / array.size
 
 
-def assert_kernel_state_is_split(state, width):
-    """Codes are split eight ways. So is metadata, unless that would cut blocks."""
+def assert_kernel_state_is_split(state, is_whole):
+    """Codes are split eight ways. So is metadata, if init can see that its blocks stay whole."""
     state = cases.inner(state)
     for codes, meta in ((state.mu, state.mu_meta), (state.nu, state.nu_meta)):
         pairs = zip(jax.tree.leaves(codes), jax.tree.leaves(meta), strict=True)
@@ -41,7 +44,7 @@ def assert_kernel_state_is_split(state, width):
         assert shares
         for of_codes, of_meta in shares:
             assert of_codes == 1 / 8
-            assert of_meta == 1 / 8 if width == 768 else of_meta <= 1 / 2
+            assert of_meta == 1 / 8 if is_whole else of_meta <= 1 / 2
 
 
 def assert_took_two_steps(before, after):
@@ -98,14 +101,14 @@ def test_linen(width, logical, stacked):
     else:
         placed = nn.get_sharding(abstract, mesh)
     state = jax.jit(create, out_shardings=placed)()
-    assert_kernel_state_is_split(state.opt_state, width)
+    assert_kernel_state_is_split(state.opt_state, False)
 
     def step(state):
         return state.apply_gradients(grads=jax.grad(total)(state.params))
 
     before, step = host_leaves(state.params), jax.jit(step, out_shardings=placed)
     state = step(step(state))
-    assert_kernel_state_is_split(state.opt_state, width)
+    assert_kernel_state_is_split(state.opt_state, False)
     assert_took_two_steps(before, state.params)
 
 
@@ -141,12 +144,56 @@ def test_nnx(width, stacked, jitted, kind):
 
     with jax.set_mesh(make_mesh(kind=kind)):
         model, optimizer = (nnx.jit(create) if jitted else create)()
-        assert_kernel_state_is_split(optimizer.opt_state, width)
+        assert_kernel_state_is_split(optimizer.opt_state, width == 768)
         before = host_leaves(nnx.state(model))
         step(model, optimizer)
         step(model, optimizer)
-    assert_kernel_state_is_split(optimizer.opt_state, width)
+    assert_kernel_state_is_split(optimizer.opt_state, width == 768)
     assert_took_two_steps(before, nnx.state(model))
+
+
+def boxed_state(shape, names, codec="8bit"):
+    params = nn.LogicallyPartitioned(jax.ShapeDtypeStruct(shape, jnp.float32), names)
+    return jax.eval_shape(quantopt.adam(RATE, codec=codec).init, params)[0]
+
+
+@settings(max_examples=60)
+@given(
+    shape=st.lists(
+        st.sampled_from([2, 24, 64, 128, 768, 2560, 4096, 14336]), min_size=2, max_size=3
+    ),
+    names=st.permutations(["embed", "mlp", None]),
+    codec=st.sampled_from(["8bit", "4bit"]),
+)
+def test_state_fits_every_split_that_its_parameter_fits(shape, names, codec):
+    hypothesis.assume(math.prod(shape) < 2**32)
+    names = tuple(names[: len(shape)])
+    state = boxed_state(shape, names, codec)
+    for box, least in (state.mu_meta, 1), (state.mu, 1 if codec == "8bit" else 8):
+        for name, length in zip(box.names, box.value.shape, strict=True):
+            full = shape[names.index(name)] if name else 1
+            splits = (n for n in range(1, min(2048, full // least) + 1) if full % n == 0)
+            assert all(length % n == 0 for n in splits)
+
+
+def test_the_axis_that_fsdp_splits_moves_to_one_that_can_take_it():
+    assert boxed_state((14336, 4096), ("mlp", "embed")).mu_meta.names == ("embed", None)
+    assert boxed_state((4096, 8192), ("embed", "vocab")).mu_meta.names == ("embed", None)
+    assert boxed_state((50257, 768), ("vocab", "embed")).mu_meta.names == ("vocab", None)
+    assert boxed_state((4096, 2560), ("mlp", "embed"), "4bit").mu.names == ("mlp", "embed")
+
+
+@pytest.mark.filterwarnings("ignore:'sharding_names' is deprecated")
+def test_a_scanned_variable_keeps_the_name_of_its_layers_under_every_key():
+    def annotated(shape, names):
+        scan = {"partition_name": "layers", "param_scan_axis": 1, "eager_sharding": False}
+        param = nnx.Param(jnp.zeros(shape), out_sharding=names, **scan)
+        param.set_metadata(sharding_names=names)
+        return quantopt.adam8bit(RATE).init(param)[0].mu_meta.out_sharding
+
+    assert annotated((256, 2, 128), ("mlp", "layers", "embed")) == ("embed", "layers", None)
+    assert annotated((256, 2, 128), ("mlp", "embed")) == ("embed", "layers", None)
+    assert annotated((256, 80), ("norm", "layers")) == ("norm", "layers")
 
 
 def test_a_checkpoint_from_four_devices_continues_on_two_and_one(tmp_path):
