@@ -111,7 +111,7 @@ class LastPass(Pass):
             sorted((backward.done_at(n), n) for n, r in enumerate(routes) if r.when == WHEN_READY)
         )
         self._sources = {place for place, _ in self._due}
-        self._unawaited: list[Stepped] = []
+        self._unawaited: list[tuple[Stepped, jax.Array]] = []
         self.stepped: dict[int, Stepped] = {}
 
     def step_the_rest(self, grads: list[Any]) -> None:
@@ -135,7 +135,10 @@ class LastPass(Pass):
             _, n = self._due.popleft()
             (grad,) = self._model.get([self._backward.grads[n]])
             self.stepped[n] = self._update.step(self._routes[n].first, grad)
-            (earlier if eqn in self._by_scan else self._unawaited).append(self.stepped[n])
+            # Unless the pass waits for these too, XLA keeps every gradient to reduce it at the end.
+            self._totals[n] = self._totals_of(grad)
+            done = self.stepped[n], self._totals[n].squares
+            (earlier if eqn in self._by_scan else self._unawaited).append(done)
         cotangents = {
             i: operands[i]
             for i, atom in enumerate(eqn.invars)
