@@ -1,6 +1,7 @@
 """Optax optimizers whose state takes a quarter of the memory."""
 
 from quantopt import nnx, schedules
+from quantopt._host.weights import to_host, with_host_weights
 from quantopt._inspect.backend import backend_info
 from quantopt._inspect.check_state import check_state
 from quantopt._inspect.edit_state import decode_state, map_moments
@@ -101,6 +102,8 @@ __all__ = [
     "sgd8bit",
     "state_shardings",
     "step_in_backward",
+    "to_host",
     "trace",
     "will_it_fit",
+    "with_host_weights",
 ]

@@ -11,6 +11,7 @@ from jax.extend import core
 
 from quantopt._engine import checks
 from quantopt._fusion.jaxprs import VIEWS, Graph
+from quantopt.ops import paging
 from quantopt.training import backward
 from quantopt.training.explain import BackwardPlan
 
@@ -35,14 +36,14 @@ class BackwardStep:
         from flax import nnx
 
         attributes: dict[Any, Any] = {}
-        step, params = self._functional(model, optimizer, args, extra, attributes)
+        step, params, others = self._functional(model, optimizer, args, extra, attributes)
         state = nnx.as_pure(optimizer.opt_state)
         if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((params, state))):
             raise TypeError(
                 "step_in_backward saves memory only under jit, with the model and the optimizer "
                 "donated. Call nnx.jit(step, donate_argnums=(0, 1))."
             )
-        params, state, metrics = step(params, state, **nnx.as_pure(extra))
+        params, state, metrics = step(params, state, others, **nnx.as_pure(extra))
         aux, changed = metrics.aux
         nnx.update((model, args), changed)
         nnx.update(model, params)
@@ -65,8 +66,8 @@ class BackwardStep:
         def look(variables: Any) -> None:
             model, args = nnx.merge(graph, variables)
             args = jax.tree.map(_as_array, args, is_leaf=lambda x: isinstance(x, nnx.Pytree))
-            step, params = self._functional(model, optimizer, args, extra, {})
-            plans.append(step.explain(params, **extra))
+            step, params, others = self._functional(model, optimizer, args, extra, {})
+            plans.append(step.explain(params, others, **extra))
 
         jax.eval_shape(look, variables)
         return plans[0]
@@ -78,10 +79,11 @@ class BackwardStep:
         args: Sequence[Any],
         extra: dict[str, Any],
         attributes: dict[Any, Any],
-    ) -> tuple[backward.BackwardStep, Any]:
-        """Returns a step of pure arrays, whose ``aux`` has the variables that the loss changes.
+    ) -> tuple[backward.BackwardStep, Any, Any]:
+        """Returns a step of pure arrays, its parameters, and its one other argument.
 
-        Tracing it fills ``attributes`` with the plain Python values that the loss sets.
+        That has the other variables in host memory. The step's ``aux`` has the variables that the
+        loss changes. Tracing it fills ``attributes`` with the Python values that the loss sets.
         """
         from flax import nnx
 
@@ -93,10 +95,13 @@ class BackwardStep:
         graph, variables = nnx.split((model, args))
         loss_fn = backward.bound_loss(self.loss_fn, 1 + len(args), nnx.as_pure(extra))
 
-        def forward(params: Any) -> tuple[jax.Array, Any, dict[Any, Any], dict[Any, Any]]:
+        def forward(
+            params: Any, others: Any
+        ) -> tuple[jax.Array, Any, dict[Any, Any], dict[Any, Any]]:
             """Also returns the trained variables that it has assigned to, and the others."""
             copy, given = nnx.merge(graph, variables, copy=True)
             nnx.update(copy, params)
+            nnx.update((copy, given), others)
             before = {key: jax.tree.leaves(v) for key, v in _variables((copy, given)).items()}
             plain = _attributes((copy, given)).items()
             value, aux = backward.loss_and_aux(loss_fn(copy, *given), self.has_aux)
@@ -109,15 +114,20 @@ class BackwardStep:
             trained = [(0, *key) for key in _variables(copy, optimizer.wrt)]
             return value, aux, {key: changed.pop(key) for key in trained if key in changed}, changed
 
-        def loss(params: Any) -> tuple[jax.Array, Any]:
-            value, aux, trained, others = forward(params)
+        def loss(params: Any, on_host: Any) -> tuple[jax.Array, Any]:
+            value, aux, trained, others = forward(params, on_host)
             if trained:  # NNX's own scan and remat assign each weight to itself.
-                _check_unchanged(lambda params: list(forward(params)[2].values()), params, trained)
+                _check_unchanged(
+                    lambda params: list(forward(params, on_host)[2].values()), params, trained
+                )
             return value, (aux, nnx.from_flat_state(others))
 
         params = nnx.as_pure(nnx.state(model, optimizer.wrt))
         step = backward.step_in_backward(loss, optimizer.tx, True, update_norm=self.update_norm)
-        return step, params
+        own = {(0, *key) for key in _variables(model, optimizer.wrt)}
+        rest = ((key, v) for key, v in _variables((model, args)).items() if key not in own)
+        on_host = [(key, v) for key, v in rest if any(map(paging.is_away, jax.tree.leaves(v)))]
+        return step, params, nnx.as_pure(nnx.from_flat_state(on_host))
 
 
 def _as_array(x: Any) -> Any:

@@ -78,7 +78,11 @@ def _layer(head: int, lean: bool, x: jax.Array, weights: Any) -> tuple[jax.Array
 
 
 def loss(
-    params: dict[str, Any], tokens: jax.Array, head_width: int = 128, lean: bool = False
+    params: dict[str, Any],
+    tokens: jax.Array,
+    head_width: int = 128,
+    lean: bool = False,
+    offload: bool = True,
 ) -> jax.Array:
     """The cross-entropy of each next token. Layers are rematerialised, and scanned if stacked.
 
@@ -86,10 +90,11 @@ def loss(
         params: With no ``"out"``, the embedding serves as the output layer too.
         tokens: Of shape (batch, length + 1).
         head_width: That of one head.
-        lean: Keep the layers' inputs on the host, attend by head, and take the loss in chunks.
+        lean: Attend by head, and take the loss in chunks.
+        offload: If ``lean``, also keep the layers' inputs on the host.
     """
     layer = functools.partial(_layer, head_width, lean)
-    layer = jax.checkpoint(layer, policy=_OFFLOAD if lean else None)
+    layer = jax.checkpoint(layer, policy=_OFFLOAD if lean and offload else None)
     x = params["embed"][tokens[:, :-1]]
     if isinstance(params["layers"], list):
         x = functools.reduce(lambda x, weights: layer(x, weights)[0], params["layers"], x)

@@ -43,10 +43,13 @@ class Recipe(NamedTuple):
     in_backward: bool = True
     lean: bool = False
     update_norm: bool = False
+    on_host: bool = False
 
     def fit(self, card: str, params: Any, tokens: int, head_width: int = 128) -> Fit:
         """Compiles a step for these parameters and one sequence of this many tokens."""
         loss = functools.partial(llama.loss, head_width=head_width, lean=self.lean)
+        if self.on_host:
+            loss, params = functools.partial(loss, offload=False), quantopt.to_host(params)
 
         def plain(params: Any, state: Any, tokens: jax.Array) -> Any:
             value, grads = jax.value_and_grad(loss)(params, tokens)
@@ -110,9 +113,19 @@ def paged() -> dict[str, Recipe]:
     return {name: Recipe(*way, lean=True) for name, way in ways.items()}
 
 
+def on_host() -> dict[str, Recipe]:
+    """Returns the ways to train with the weights on the host too."""
+    ways = {
+        "host": paged()["paged"],
+        "host_k4": paged()["paged_k4"],
+        "host_twice": paged()["paged_twice"],
+    }
+    return {name: way._replace(on_host=True) for name, way in ways.items()}
+
+
 def recipes() -> dict[str, Recipe]:
     """Returns every recipe, by name."""
-    return on_the_card() | paged()
+    return on_the_card() | paged() | on_host()
 
 
 def peak(fit: Fit) -> str:

@@ -24,7 +24,9 @@ from quantopt._fusion.primitive import bind, operands_of, operation_of, path_of,
 from quantopt._fusion.rounding import AfterMaster, Round, with_update_dtype
 from quantopt._fusion.step import Kernel
 from quantopt._fusion.stepper import LeafStep, Stepper
+from quantopt._host.updates import Copies
 from quantopt._trees import Flat, apply_updates
+from quantopt.ops import paging
 from quantopt.ops.operands import Stepped
 from quantopt.ops.outputs import update_dtype
 from quantopt.ops.reductions import Product
@@ -46,7 +48,8 @@ class Emission(Evaluation):
         self, plan: Plan, wanted: frozenset[str], stepper: Stepper, side: Sequence[Any] = ()
     ) -> None:
         graph = Graph(side[0], plan.inputs_of) if side else plan.graph
-        super().__init__(graph, side[1:] if side else plan.traced.inputs, self._apply)
+        self.copies, inputs = Copies(), side[1:] if side else plan.traced.inputs
+        super().__init__(graph, self.copies.of(graph.jaxpr.invars, inputs), self._apply)
         self.plan, self.stepper, self._wanted = plan, stepper, wanted
         self._finished: dict[KeyPath, Stepped] = {}
 
@@ -84,7 +87,11 @@ class Emission(Evaluation):
             for new in leaves.values()
         )
         norm = jnp.sqrt(sum(squares, jnp.float32(0))) if "squares" in self._wanted else None
-        return apply_updates(traced.arguments[2], updates, stepped), state, norm
+        _, old_state, params = traced.arguments
+        new = apply_updates(paging.to_device(params), updates, stepped)
+        if paging.is_on_host(params):
+            new, state = paging.beside((new, state), (params, old_state))
+        return new, state, norm
 
     def prepared(self, eqn: Equation, grad: Any = None) -> LeafStep:
         """Returns a kernel's step as planned. ``grad`` is its gradient's source, if known yet."""
@@ -105,7 +112,8 @@ class Emission(Evaluation):
             x, changes = x._replace(correction=None), {"rounding": None}
         step = dataclasses.replace(step, wanted=wanted, **changes)
         factors, x = self.get((plan.gradient(x.grad).factors, x.without_grad()))
-        return self.stepper.prepared(path_of(eqn), step, x._replace(grad=grad), factors)
+        x = x._replace(grad=self.copies.source(grad), param=self.copies.source(x.param))
+        return self.stepper.prepared(path_of(eqn), step, x, factors)
 
     def record(self, eqn: Equation, new: Stepped) -> list[Any]:
         """Takes a step's results, and returns a value for each output of its equation."""
@@ -115,6 +123,7 @@ class Emission(Evaluation):
             new = new._replace(correction=self.get(operands_of(eqn)[0].correction))
         pairs = zip(new[2:], results_of(eqn)[2:], strict=True)
         values = [*new.moments, *new.metas, *(value for value, var in pairs if var is not None)]
+        values = self.copies.of(eqn.outvars, values)
         self.values.update(zip(eqn.outvars, values, strict=True))
         self.done.add(eqn)
         return values

@@ -193,12 +193,11 @@ def run_branch(eqn: Equation, operands: list[Any], evaluate: Callable[..., Any])
 
 
 def inlined(jaxpr: core.ClosedJaxpr, *names: str) -> core.ClosedJaxpr:
-    """Inlines each ``jit`` that hides a primitive of one of these names, inside branches too."""
+    """Inlines each ``jit`` that hides a primitive of these names, in branches too, or else all."""
 
     def hides(eqn: Equation) -> bool:
-        return (eqn.primitive.name in ("jit", "closed_call") or is_branch(eqn)) and holds(
-            eqn, *names
-        )
+        is_call = eqn.primitive.name in ("jit", "closed_call")
+        return (is_call or is_branch(eqn)) and holds(eqn, *names) if names else is_call
 
     def run(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         if not hides(eqn):

@@ -60,7 +60,7 @@ class Stepper:
         step, x, path = leaf
         if "param" in step.wanted and step.target.platform == "cpu":
             x = x._replace(scalars=self.order.after_readers(path, x.param, x.scalars))
-        on_host = step.paged and paging.is_on_host(x.without_grad())
+        on_host = paging.is_on_host(x.without_grad())
         earlier = self._pager.earlier if on_host else ()
         if isinstance(step, Step):
             new = self.rounder.bind(path, step, x, earlier)
@@ -71,7 +71,7 @@ class Stepper:
             moments, metas = paging.to_host((new.moments, new.metas))
             new = new._replace(moments=moments, metas=metas)
         elif on_host:
-            self._pager.sent((new.moments, new.metas))
+            self._pager.sent((new.moments, new.metas, new.param if paging.is_away(x.param) else ()))
         return new
 
     def _fold(self, scalars: jax.Array, *factors: jax.Array) -> jax.Array:

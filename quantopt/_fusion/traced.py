@@ -14,6 +14,7 @@ from jax.tree_util import KeyPath, PyTreeDef
 from quantopt._fusion import gradients, jaxprs
 from quantopt._fusion.jaxprs import Atom
 from quantopt._fusion.primitive import quantopt_p
+from quantopt._host.updates import seen_by_update
 from quantopt._trees import Flat, arrays_in
 
 UpdateFunction = Callable[
@@ -69,7 +70,8 @@ class TracedUpdate:
 
         arrays = [gradients.as_product(leaf).source for leaf in arrays_in(leaves)]
         types = [] if totals_of is None else [totals_of(grad) for grad in arrays_in(grads)]
-        jaxpr, shapes = jax.make_jaxpr(flat_update, return_shape=True)(arrays, types)
+        seen = seen_by_update(arrays, state, params)
+        jaxpr, shapes = jax.make_jaxpr(flat_update, return_shape=True)(seen, types)
         jaxpr = jaxprs.inlined(jaxpr, quantopt_p.name)
         inputs, outputs = iter(jaxpr.invars), iter(jaxpr.outvars)
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
 from jax.sharding import Mesh, NamedSharding
 
 from quantopt.ops.operands import Operands
@@ -67,7 +68,9 @@ def to_device(arrays: Any) -> Any:
 def beside(arrays: Any, others: Any) -> Any:
     """Moves each array that is on the device to the host, if its counterpart is there."""
     return jax.tree.map(
-        lambda x, other: jax.device_put(x, Space.Host) if is_on_host(other) else x, arrays, others
+        lambda x, other: jax.device_put(x, Space.Host) if is_away(other) and not is_away(x) else x,
+        arrays,
+        None if arrays is None else others,
     )
 
 
@@ -79,6 +82,27 @@ def on_device(function: Callable[..., Any], first: Any, *rest: Any) -> jax.Array
 def is_on_host(arrays: Any) -> bool:
     """Whether any of a tree's arrays is in host memory."""
     return any(jax.typeof(x).memory_space == Space.Host for x in jax.tree.leaves(arrays))
+
+
+def is_away(x: Any, expected: Any = None) -> bool:
+    """Whether ``x`` is an array on the host, and any type that is ``expected`` is not."""
+    if getattr(expected, "memory_space", None) == Space.Host:
+        return False
+    return isinstance(x, jax.Array) and is_on_host(x)
+
+
+def device_types(tree: Any) -> Any:
+    """Replaces each array on the host by the type that it would have on the device."""
+    return jax.tree.map(
+        lambda x: jax.typeof(x).update(memory_space=Space.Device) if is_away(x) else x, tree
+    )
+
+
+def call_body(body: Any, inputs: Sequence[Any]) -> list[Any]:
+    """Calls a jaxpr. It fetches and casts each input on the host that it expects on the device."""
+    pairs = zip(inputs, body.in_avals, strict=True)
+    fetched = (to_device(x).astype(aval.dtype) if is_away(x, aval) else x for x, aval in pairs)
+    return core.jaxpr_as_fun(body)(*fetched)
 
 
 def is_placed_on_host(array: Any) -> bool:

@@ -58,8 +58,8 @@ def on_part(whole: Operands, part: Stepped, grad: Any, start: Any) -> Operands:
 def stream(step: OnDevice, x: Operands, earlier: Any, skippable: bool) -> Stepped:
     """Steps a leaf once ``earlier`` has left the device. Its state goes back where it came from."""
     if earlier:  # Nothing else keeps the scheduler from starting every leaf's copy at once.
-        (moments, metas), _ = barrier(((x.moments, x.metas), earlier))
-        x = x._replace(moments=moments, metas=metas)
+        names = ["moments", "metas"] + ["param"] * paging.is_away(x.param)
+        x = x._replace(**barrier(({name: getattr(x, name) for name in names}, earlier))[0])
     step, rows = functools.partial(_with_floats, step), _rows_in_chunk(x)
     if rows is None and not (skippable and paging.is_on_host(x)):
         return _whole(step, x)
@@ -79,7 +79,7 @@ def _shape(x: Operands) -> Shape:
 def _whole(step: OnDevice, x: Operands) -> Stepped:
     new = step(paging.to_device(x))
     moments, metas = paging.beside((new.moments, new.metas), (x.moments, x.metas))
-    return new._replace(moments=moments, metas=metas)
+    return new._replace(moments=moments, metas=metas, param=paging.beside(new.param, x.param))
 
 
 def _rows_in_chunk(x: Operands) -> int | None:

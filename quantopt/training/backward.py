@@ -16,10 +16,15 @@ import optax
 
 from quantopt._engine import checks
 from quantopt._fusion.backward.run import run
-from quantopt._fusion.backward.schedule import Schedule
+from quantopt._fusion.backward.schedule import NEVER, Route, Schedule
+from quantopt._fusion.backward.trace import BackwardPass
 from quantopt._fusion.plan import Plan
 from quantopt._fusion.reasons import Blocker, Reason
-from quantopt._trees import Flat, short_name
+from quantopt._host.fetcher import Fetcher
+from quantopt._host.uses import Uses
+from quantopt._host.weights import HostArrays
+from quantopt._trees import Flat, as_float_array, short_name
+from quantopt.ops import paging
 from quantopt.report import unit_for
 from quantopt.training.explain import BackwardPlan, LeafTiming
 from quantopt.training.in_place import plan_of
@@ -108,13 +113,20 @@ class BackwardStep:
     has_aux: bool
     update_norm: bool
 
-    def _schedule(self, params: Any, state: Any, args: Sequence[Any], extra: Any) -> Schedule:
-        loss_fn = bound_loss(self.loss_fn, 1 + len(args), extra)
+    def _schedule(
+        self, params: Any, state: Any, args: Sequence[Any], extra: Any
+    ) -> tuple[Schedule, Fetcher, list[str]]:
+        """Also returns what fetches any arrays in host memory, and the names of its inputs."""
+        loss_fn, frozen = bound_loss(self.loss_fn, 1 + len(args), extra), HostArrays(args, "args")
+        HostArrays(params, "params")  # Refuses a mesh.
 
-        def loss(params: optax.Params) -> tuple[jax.Array, Any]:
-            return loss_and_aux(loss_fn(params, *args), self.has_aux)
+        def loss(params: optax.Params, arrays: list[Any]) -> tuple[jax.Array, Any]:
+            return loss_and_aux(loss_fn(params, *frozen.replaced_by(arrays)), self.has_aux)
 
-        if any(_OVERWRITTEN in short_name(path).split("/") for path in Flat.of(params).paths):
+        present = {path: x for path, x in Flat.of(params).by_path().items() if x is not None}
+        for path, param in present.items():
+            as_float_array(path, param, "parameter")
+        if any(_OVERWRITTEN in short_name(path).split("/") for path in present):
             raise ValueError(
                 f"params holds Flax's {_OVERWRITTEN!r} collection, whose FP8 scales must be "
                 "replaced by their gradients. Use Flax's TrainState for this model."
@@ -125,7 +137,14 @@ class BackwardStep:
 
         scale = extra.get("loss_scale")
         scale = None if scale is None else jnp.asarray(checks.loss_scale(scale), jnp.float32)
-        return Schedule(loss, params, plan_for, scale)
+        backward, inputs = (
+            BackwardPass(loss, params, frozen.arrays),
+            [*present.values(), *frozen.arrays],
+        )
+        on_host = (n for n, x in enumerate(inputs) if paging.is_away(x))
+        fetcher = Fetcher(Uses(backward.graph, on_host, backward.of_cotangent), inputs)
+        names = [*map(short_name, present), *frozen.names]
+        return Schedule(backward, params, plan_for, scale), fetcher, names
 
     def __call__(
         self, params: optax.Params, state: optax.OptState, *args: Any, **extra: Any
@@ -136,10 +155,11 @@ class BackwardStep:
                 "step_in_backward saves memory only under jit, with the parameters and the state "
                 "donated. Call jax.jit(step, donate_argnums=(0, 1))."
             )
-        schedule = self._schedule(params, state, args, extra)
+        schedule, fetcher, names = self._schedule(params, state, args, extra)
         grads = [grad.aval for grad in schedule.backward.grads]
         _warn_of_lost_saving(grads, [route.blocker for route in schedule.routes])
-        new = run(schedule, params, self.update_norm)
+        fetcher.uses.warn_of_whole_fetches(names)
+        new = run(schedule, params, fetcher, self.update_norm)
         return new.params, new.state, Metrics(*new.values, new.grad_norm, new.update_norm)
 
     def explain(self, params: optax.Params, *args: Any, **extra: Any) -> BackwardPlan:
@@ -153,11 +173,17 @@ class BackwardStep:
         plans = []
 
         def look(params: optax.Params, args: Sequence[Any]) -> None:
-            schedule = self._schedule(params, self.tx.init(params), args, extra)
-            present = (pair for pair in Flat.of(params).by_path().items() if pair[1] is not None)
+            schedule, fetcher, names = self._schedule(params, self.tx.init(params), args, extra)
+            whole, routes = fetcher.uses.fetched_whole(), dict(enumerate(schedule.routes))
+            routes |= {n: Route(NEVER) for n in whole if n not in routes}
             rows = (
-                LeafTiming(short_name(path), jnp.shape(param), route.when, route.why)
-                for (path, param), route in zip(present, schedule.routes, strict=True)
+                LeafTiming(
+                    names[n],
+                    jnp.shape(fetcher.inputs[n]),
+                    route.when,
+                    "; ".join(filter(None, [route.why, whole.get(n)])),
+                )
+                for n, route in routes.items()
             )
             plans.append(BackwardPlan(tuple(rows), schedule.passes))
 
@@ -181,7 +207,8 @@ def step_in_backward(
     that has an argument of that name. ``metrics`` has ``loss``, ``aux``, ``grad_norm`` and
     ``update_norm``. Jit it, and donate the parameters and the state.
 
-    Paged state comes to the device a layer at a time. Under :func:`accumulate`, each layer's
+    Paged state comes to the device a layer at a time, and so do any parameters or ``args`` from
+    :func:`to_host`. Under :func:`accumulate`, each layer's
     gradient is added to the accumulator instead. :func:`clip_by_global_norm` and
     :func:`apply_if_finite` stay exact. They cost a second backward pass, unless they stand inside
     ``accumulate``. A leaf that cannot be stepped early is stepped at the end, with a warning if

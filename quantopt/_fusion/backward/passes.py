@@ -20,6 +20,8 @@ from quantopt._fusion.jaxprs import Equation, Evaluation
 from quantopt._fusion.primitive import operation_of
 from quantopt._fusion.step import Accumulate
 from quantopt._fusion.stepper import LeafStep
+from quantopt._host.fetcher import Fetcher
+from quantopt.ops import paging
 from quantopt.ops.operands import Stepped, with_scalar
 from quantopt.ops.ordering import hold_back, is_for_cpu
 from quantopt.ops.streaming import Coded
@@ -41,12 +43,17 @@ class Update(Emission):
         self.record(eqn, new._replace(update=new.moments[0]) if is_sum else new)
         return new
 
-    def step(self, eqn: Any, grad: Any, factor: Any = None) -> Stepped:
-        """Takes a step on a whole leaf, whose gradient is ``grad`` times any ``factor``."""
+    def step(self, eqn: Any, grad: Any, factor: Any = None, copy: Any = None) -> Stepped:
+        """Steps a leaf on ``grad`` times any ``factor``, from any ``copy`` of a host weight."""
         step, x, path = self.early(eqn)
+        home = x.param
+        x = x._replace(
+            grad=self.copies.source(grad), param=home if home is None or copy is None else copy
+        )
         if factor is not None:
             x = x._replace(scalars=with_scalar(x.scalars, "grad_scale", lambda s: s * factor))
-        return self.took(eqn, self.stepper(LeafStep(step, x._replace(grad=grad), path)))
+        new = self.stepper(LeafStep(step, x, path))
+        return self.took(eqn, new._replace(param=paging.beside(new.param, home)))
 
     def step_on_sum(self, eqn: Any, accumulated: Stepped) -> Stepped:
         """Takes a step whose gradient is an accumulator, as that is stored."""
@@ -63,9 +70,9 @@ class Pass:
     The forward pass is shared, through ``model``.
     """
 
-    def __init__(self, schedule: Schedule, model: Evaluation, stacks: dict[int, Stack]) -> None:
+    def __init__(self, schedule: Schedule, model: Evaluation, fetch: Fetcher, stacks: Any) -> None:
         self._backward, self._model, self._stacks = schedule.backward, model, stacks
-        self._totals_of = schedule.totals_of
+        self._totals_of, self._fetch = schedule.totals_of, fetch
         self._by_scan: dict[Equation, dict[int, Stack]] = collections.defaultdict(dict)
         for n, stack in stacks.items():
             self._by_scan[stack.scan][n] = stack
@@ -85,8 +92,9 @@ class Pass:
         return grads, [self._totals.get(n) or self._totals_of(g) for n, g in enumerate(grads)]
 
     def _apply(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
-        if eqn not in self._by_scan:
-            return jaxprs.rebind(eqn, operands)
+        return self._fetch(eqn, operands, self._reduce if eqn in self._by_scan else None)
+
+    def _reduce(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         scanned = self._scan(self._by_scan[eqn], operands)
         self._totals.update(scanned.totals)
         return scanned.results
@@ -102,10 +110,12 @@ class LastPass(Pass):
         stepped: The results of those steps, by leaf.
     """
 
-    def __init__(self, schedule: Schedule, model: Evaluation, update: Update) -> None:
+    def __init__(
+        self, schedule: Schedule, model: Evaluation, fetch: Fetcher, update: Update
+    ) -> None:
         backward, routes = schedule.backward, schedule.routes
         early = {n: stack for n, stack in schedule.stacks.items() if routes[n].when != AT_END}
-        super().__init__(schedule, model, early)
+        super().__init__(schedule, model, fetch, early)
         self._routes, self._update = routes, update
         self._due = collections.deque(
             sorted((backward.done_at(n), n) for n, r in enumerate(routes) if r.when == WHEN_READY)
@@ -117,7 +127,12 @@ class LastPass(Pass):
     def step_the_rest(self, grads: list[Any]) -> None:
         """Steps the leaves whose gradients came last. On a CPU that is all but the stacks."""
         for _, n in self._due:
-            self.stepped[n] = self._update.step(self._routes[n].first, grads[n])
+            self._step(n, grads[n])
+
+    def _step(self, n: int, grad: Any) -> None:
+        self.stepped[n] = self._update.step(
+            self._routes[n].first, grad, None, self._fetch.last_copy(n)
+        )
 
     def _apply(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         place = self._backward.place_of(eqn)
@@ -134,7 +149,7 @@ class LastPass(Pass):
         while self._due and self._due[0][0] < self._backward.place_of(eqn):
             _, n = self._due.popleft()
             (grad,) = self._model.get([self._backward.grads[n]])
-            self.stepped[n] = self._update.step(self._routes[n].first, grad)
+            self._step(n, grad)
             # Unless the pass waits for these too, XLA keeps every gradient to reduce it at the end.
             self._totals[n] = self._totals_of(grad)
             done = self.stepped[n], self._totals[n].squares

@@ -14,6 +14,7 @@ from quantopt._fusion.backward.schedule import Schedule
 from quantopt._fusion.history import WeightOrder
 from quantopt._fusion.jaxprs import Evaluation
 from quantopt._fusion.stepper import Stepper
+from quantopt._host.fetcher import Fetcher
 from quantopt.ops.ordering import hold_back
 from quantopt.ops.sharding import varying_axes
 
@@ -28,7 +29,7 @@ class Outcome(NamedTuple):
     update_norm: jax.Array | None
 
 
-def run(schedule: Schedule, params: optax.Params, measures: bool) -> Outcome:
+def run(schedule: Schedule, params: optax.Params, fetcher: Fetcher, measures: bool) -> Outcome:
     """Makes one train step, and finds the norm of its updates if it ``measures``.
 
     1. Any average of the weights is stepped, and the forward pass is run.
@@ -38,23 +39,23 @@ def run(schedule: Schedule, params: optax.Params, measures: bool) -> Outcome:
     4. The rest of the update is evaluated, with the steps that read an accumulator.
     """
     backward, routes = schedule.backward, schedule.routes
-    model = Evaluation(backward.graph, jax.tree.leaves(params))
+    model = Evaluation(backward.graph, fetcher.inputs, fetcher)
     plan, wanted = schedule.plan, frozenset({"param", "squares"} if measures else {"param"})
     update = Update(plan, wanted, Stepper(state=plan.traced.arguments[1]))
     known = jax.tree.leaves(list(plan.traced.totals.values()))
 
     averages = [update.step(e, update.get(plan.graph.inputs[e][0])) for e in schedule.averages]
-    values = model.get(backward.values, backward.forward_effects)
+    values = model.get(backward.values, [*backward.forward_effects, *fetcher.uses.forward])
     # If a step could come before any of these has read its weight, XLA would copy that weight.
-    seed, totals = hold_back(jnp.ones((), jnp.float32), (averages, values[0])), None
+    seed, totals = hold_back(fetcher.one(), (averages, values[0])), None
     if schedule.passes == 2:
-        totals = Pass(schedule, model, schedule.stacks).run(seed)[1]
+        totals = Pass(schedule, model, fetcher, schedule.stacks).run(seed)[1]
         update.values.update(zip(known, jax.tree.leaves(totals), strict=True))
         # This is 1, but the compiler cannot tell, so it neither merges nor overlaps the passes.
         squares = jnp.asarray(sum(each.squares for each in totals))
         seed = jnp.where(lax.psum(squares, tuple(varying_axes(squares))) < 0, 0 * seed, seed)
 
-    last = LastPass(schedule, model, update)
+    last = LastPass(schedule, model, fetcher, update)
     grads, found = last.run(seed)
     update.stepper.order = WeightOrder(jax.tree.unflatten(jax.tree.structure(params), grads))
     last.step_the_rest(grads)

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
 from quantopt._fusion.backward.trace import Stack, order_of
 from quantopt._fusion.gradients import Totals
@@ -57,7 +56,7 @@ def run_scan(
         for leaf, layer in weights.items():
             slices |= {n: layer.transpose(order)[0] for n, order in stacks[leaf].inputs.items()}
         inputs = *operands[:consts], *state, *(slices[n] for n in sorted(slices))
-        results = core.jaxpr_as_fun(scan.params["jaxpr"])(*inputs)
+        results = paging.call_body(scan.params["jaxpr"], inputs)
         # Every read of a layer's old weights ends here. Otherwise XLA would copy their stack.
         results, weights = barrier((results, weights))
         others_read = [y for n, y in enumerate(results) if n not in reduced]

@@ -12,14 +12,13 @@ from jax.extend import core
 from jax.tree_util import KeyPath
 
 from quantopt._fusion import jaxprs, origins
-from quantopt._fusion.backward.trace import BackwardPass, Loss
+from quantopt._fusion.backward.trace import BackwardPass
 from quantopt._fusion.gradients import Totals, totals_of
 from quantopt._fusion.jaxprs import Equation
 from quantopt._fusion.plan import Plan
 from quantopt._fusion.primitive import operands_of, operation_of, results_of
 from quantopt._fusion.reasons import Blocker, Reason
 from quantopt._fusion.step import Accumulate, Kernel
-from quantopt._trees import Flat, as_float_array
 from quantopt.ops import paging
 
 IN_SCAN, WHEN_READY, AT_END = "layer by layer", "when its gradient is ready", "at the end"
@@ -58,13 +57,12 @@ class Schedule:
     totals, they take a backward pass of their own. Leaves are numbered as by ``jax.tree.leaves``.
 
     Args:
-        loss: A function of the parameters.
+        backward: The loss's backward pass.
         params: The parameters.
         plan_for: Plans the update, given the gradients' shapes and the way to their totals' types.
         loss_scale: What the gradients have been multiplied by, as a float32 array, or ``None``.
 
     Attributes:
-        backward: The loss's backward pass.
         plan: The update's plan.
         totals_of: Reduces a gradient.
         stacks: The leaves whose gradients a scan gives.
@@ -74,13 +72,9 @@ class Schedule:
     """
 
     def __init__(
-        self, loss: Loss, params: Any, plan_for: Callable[[Any, Any], Plan], loss_scale: Any
+        self, backward: BackwardPass, params: Any, plan_for: Callable[..., Plan], loss_scale: Any
     ) -> None:
-        for path, param in Flat.of(params).by_path().items():
-            if param is not None:
-                as_float_array(path, param, "parameter")
-        self.backward = BackwardPass(loss, params)
-        avals = [grad.aval for grad in self.backward.grads]
+        self.backward, avals = backward, [grad.aval for grad in backward.grads]
         self.totals_of = functools.partial(totals_of, divisor=loss_scale)
 
         def types(grad: Any) -> Totals[Any]:

@@ -15,9 +15,10 @@ from quantopt._fusion import jaxprs
 from quantopt._fusion.backward import indexed
 from quantopt._fusion.jaxprs import VIEWS, Equation, Graph, counts_of
 from quantopt._fusion.reasons import Blocker, Reason
+from quantopt.ops import paging
 
-Loss = Callable[[Any], tuple[jax.Array, Any]]
-"""Takes the parameters, and returns the loss and anything else."""
+Loss = Callable[[Any, list[Any]], tuple[jax.Array, Any]]
+"""Takes the parameters and any frozen host arrays, and returns the loss and anything else."""
 
 # This and the views may stand between a stack and its scan, since a layer can take them as well.
 _CAST = "convert_element_type"
@@ -45,7 +46,7 @@ class BackwardPass:
     """The jaxpr of a loss and its gradients. Leaves are numbered as by ``jax.tree.leaves``.
 
     Attributes:
-        graph: Takes the parameters and the loss's cotangent.
+        graph: Takes the parameters, the frozen arrays and the loss's cotangent, all on the device.
         grads: The output for each gradient.
         values: The outputs for the leaves of the loss and its ``aux``.
         values_tree: The structure of those two.
@@ -55,8 +56,10 @@ class BackwardPass:
         of_cotangent: The variables that belong to the backward pass alone.
     """
 
-    def __init__(self, loss: Loss, params: Any) -> None:
-        forward, shapes = jax.make_jaxpr(loss, return_shape=True)(params)
+    def __init__(self, loss: Loss, params: Any, frozen: list[Any]) -> None:
+        is_fetched = paging.is_on_host((params, frozen))
+        params, frozen = paging.device_types((params, frozen))
+        forward, shapes = jax.make_jaxpr(loss, return_shape=True)(params, frozen)
         if not hasattr(shapes[0], "dtype") or shapes[0].shape:
             raise TypeError(
                 f"loss_fn must return a scalar, got {jax.tree.map(jnp.shape, shapes[0])}. If it "
@@ -64,18 +67,18 @@ class BackwardPass:
             )
         forward = jaxprs.inlined(forward, "scan")
 
-        def flat_loss(leaves: list[Any]) -> tuple[jax.Array, list[Any]]:
-            value, *aux = indexed.evaluate(forward, *leaves)
-            return value, aux
+        def differentiate(leaves: list[Any], frozen: list[Any], seed: jax.Array) -> Any:
+            def flat_loss(leaves: list[Any]) -> tuple[jax.Array, list[Any]]:
+                value, *aux = indexed.evaluate(forward, *leaves, *frozen)
+                return value, aux
 
-        def differentiate(leaves: list[Any], seed: jax.Array) -> Any:
             value, pull_back, aux = jax.vjp(flat_loss, leaves, has_aux=True)
             cotangent = jnp.ones_like(value) * seed.astype(value.dtype)
             return pull_back(cotangent), cotangent, value, aux
 
         leaves = jax.tree.leaves(params)
-        jaxpr = jax.make_jaxpr(differentiate)(leaves, jnp.ones((), jnp.float32))
-        jaxpr = jaxprs.inlined(jaxpr, "scan", "dot_general")
+        jaxpr = jax.make_jaxpr(differentiate)(leaves, frozen, jnp.ones((), jnp.float32))
+        jaxpr = jaxprs.inlined(jaxpr, *() if is_fetched else ("scan", "dot_general"))
         self.graph, self.values_tree = Graph(jaxpr), jax.tree.structure(shapes)
         self.grads, self.values = jaxpr.outvars[: len(leaves)], jaxpr.outvars[len(leaves) + 1 :]
         self._places: dict[Any, int] = {eqn: i for i, eqn in enumerate(jaxpr.eqns)}
