@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import optax
 
+from quantopt._engine import placement
 from quantopt._fusion import facts, origins
 from quantopt._fusion.primitive import bind
 from quantopt._fusion.rounding import AfterMaster, Rounded, Rounder, Rounding
@@ -41,7 +42,7 @@ def named(name: str, init: Any, update: Update) -> optax.GradientTransformationE
         with origins.scope(name):
             return update(updates, state, params, **extra)
 
-    return optax.GradientTransformationExtraArgs(init, checked)
+    return optax.GradientTransformationExtraArgs(placement.committing(init), checked)
 
 
 def before_rounding(name: str, update: Update) -> Update:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
@@ -79,6 +80,8 @@ def zeros(param: Any, shape: Shape, dtype: Any) -> jax.Array:
     """Returns zeros that are split like ``param``, as far as ``shape`` allows."""
     if not isinstance(param, jax.core.Tracer):
         return jnp.zeros(shape, dtype, device=_sharding_for(param, shape))
+    if paging.is_on_host(param):  # Such a parameter has one device.
+        return jnp.zeros(shape, dtype)
     if jax.typeof(param).sharding.mesh.explicit_axes:
         return _zeros_on_explicit_shards(param, shape, dtype)
     return _zeros_that_follow(param, shape, dtype)
@@ -118,6 +121,32 @@ def _zeros_that_follow(param: jax.Array, shape: Shape, dtype: Any) -> jax.Array:
     x = lax.slice(cut, [0] * len(ends), ends).reshape(shape)
     # The barrier keeps the compiler from seeing that the result is constant.
     return ((x != x) & lax.optimization_barrier(jnp.zeros((), bool))).astype(dtype)
+
+
+def committing(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Makes ``init`` commit its counts to the parameters' device, if anything lies on its host.
+
+    An array on the host is committed, and so is all that a step then returns. If the first call
+    had an array that is not, ``jit`` would compile again for the second.
+    """
+
+    @functools.wraps(init)
+    def committed(params: Any) -> Any:
+        state = init(params)
+        arrays = [x for x in jax.tree.leaves((params, state)) if isinstance(x, jax.Array)]
+        if any(isinstance(x, jax.core.Tracer) for x in arrays) or not paging.is_on_host(arrays):
+            return state
+        placed = next(x.sharding for x in arrays if x.committed)
+        if placed.num_devices > 1:
+            return state
+        home = (
+            placed.update(spec=jax.P()) if isinstance(placed, NamedSharding) else placed
+        ).with_memory_kind("device")
+        return jax.tree.map(
+            lambda x: x if getattr(x, "committed", True) else jax.device_put(x, home), state
+        )
+
+    return committed
 
 
 def like(values: jax.Array, array: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import KeyPath
 
-from quantopt._engine import checks, links
+from quantopt._engine import checks, links, placement
 from quantopt._engine.moments import widened
 from quantopt._fusion import gradients, origins
 from quantopt._fusion.traced import UpdateFunction
@@ -93,4 +93,4 @@ def wrapper(name: str, init: Any, update: links.Update) -> optax.GradientTransfo
         with origins.scope(name):
             return update(updates, state, params, **extra)
 
-    return optax.GradientTransformationExtraArgs(init, once)
+    return optax.GradientTransformationExtraArgs(placement.committing(init), once)
