@@ -294,7 +294,8 @@ def as_compiled(label: str, step: Step, spec: StepSpec, x: Operands, batch: int)
     ranks = sorted({array.ndim for array in leaves})
     words = np.frombuffer(hashlib.sha512(label.encode()).digest(), np.uint32)
     spares = [jnp.full((1,) * rank, word) for rank, word in zip(ranks, words, strict=False)]
-    count = len(leaves)
+    # The step ignores these second copies. They tell the compiler how to split the gradient.
+    count, hints = len(leaves), jax.tree.leaves((x.moments[:1], x.param))
 
     def flat_step(step: Step, *arrays: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(step(jax.tree.unflatten(tree, arrays[:count])))
@@ -313,7 +314,7 @@ def as_compiled(label: str, step: Step, spec: StepSpec, x: Operands, batch: int)
         shapes = jax.tree.unflatten(tree, args[:count])
         given = jax.tree.map(lambda arg: arg.sharding, shapes)
         on_shard = step
-        whole = {spare.ndim: spare.sharding for spare in args[count:]}
+        whole = {spare.ndim: spare.sharding for spare in args[count + len(hints) :]}
         if not all(isinstance(arg.sharding, NamedSharding) for arg in args):
             ins = _without_specs(shapes, given, batch) or jax.tree.map(
                 lambda arg: whole[arg.ndim], shapes
@@ -322,14 +323,14 @@ def as_compiled(label: str, step: Step, spec: StepSpec, x: Operands, batch: int)
             on_shard, specs = _on_shards(step, shapes, given, mesh, batch)
             ins = jax.tree.map(functools.partial(NamedSharding, mesh), specs)
         outs = jax.tree.leaves(_of_results(spec, shapes, ins))
-        flat_ins = *jax.tree.leaves(ins), *whole.values()
+        flat_ins = *jax.tree.leaves((ins, ins.moments[:1], ins.param)), *whole.values()
         return mesh, functools.partial(shard_step, on_shard), outs, flat_ins
 
     from jax.experimental.custom_partitioning import custom_partitioning
 
     call: Any = custom_partitioning(lambda *arrays: flat_step(step, *arrays))
-    call.def_partition(partition=partition, sharding_rule=_rule(spec, x, spares))
-    return spec.results(x, call(*leaves, *spares))
+    call.def_partition(partition=partition, sharding_rule=_rule(spec, x, hints, spares))
+    return spec.results(x, call(*leaves, *hints, *spares))
 
 
 def _without_specs(x: Operands, given: Any, batch: int) -> Operands | None:
@@ -345,22 +346,24 @@ def _without_specs(x: Operands, given: Any, batch: int) -> Operands | None:
     return given.map_values(lambda _: chosen)
 
 
-def _rule(spec: StepSpec, x: Operands, spares: list[jax.Array]) -> str:
-    """Tells the partitioner which axes go together: those of one position and one length.
+def _rule(spec: StepSpec, x: Operands, hints: list[jax.Array], spares: list[jax.Array]) -> str:
+    """Tells the partitioner which axes go together: those of one group, position and length.
 
-    The exact rule, which would tie metadata to its blocks, crashes the compiler when one is cut.
+    If a result went with the gradient, it would lose its split wherever the two disagree. The exact
+    rule, which would tie metadata to its blocks, crashes the compiler when one is cut.
     """
 
-    def axes(array: jax.Array, prefix: str = "a") -> str:
-        return " ".join(f"{prefix}{axis}n{length}" for axis, length in enumerate(array.shape))
+    def axes(array: Any, group: str = "state") -> Any:
+        return " ".join(f"{group}{axis}n{length}" for axis, length in enumerate(array.shape))
 
     lead = axes(x.step_count)
-    ins = [
-        f"{lead} scalars",
-        lead,
-        *map(axes, jax.tree.leaves((x.grad, x.param, x.moments, x.metas, x.correction))),
-    ]
-    ins += [lead] * (x.seed is not None)
+    named = x.map_values(axes)._replace(
+        scalars=lead + " scalars",
+        step_count=lead,
+        seed=None if x.seed is None else lead,
+        grad=axes(x.grad, "grad"),
+        metas=tuple(axes(meta, "meta") for meta in x.metas),
+    )
+    ins = jax.tree.leaves(named) + [axes(hint, "grad") for hint in hints]
     ins += [axes(spare, "spare") for spare in spares]
-    outs = map(axes, jax.tree.leaves(_of_results(spec, x, x)))
-    return f"{', '.join(ins)} -> {', '.join(outs)}"
+    return f"{', '.join(ins)} -> {', '.join(jax.tree.leaves(_of_results(spec, x, named)))}"

@@ -243,6 +243,21 @@ def test_an_odd_vocabulary_is_exchanged_and_never_gathered(way, codec):
     assert "all-to-all" in found and "all-gather" not in found
 
 
+@pytest.mark.parametrize("codec", ["8bit", "4bit"])
+def test_results_keep_their_split_however_the_gradient_is_split(codec):
+    tx, mesh = ADAMW.make(codec=codec), make_mesh(shape=(2, 2))
+    leaves = {"table": ((128, 128), P("y", "x")), "gain": ((128,), P("y"))}
+    params = jax.device_put(values(leaves), shardings(leaves, mesh))
+    state = tx.init(params)
+    for metas in cases.inner(state).mu_meta, cases.inner(state).nu_meta:  # As a Flax box may ask.
+        metas["table"] = jax.device_put(metas["table"], NamedSharding(mesh, P("x")))
+    others = {"table": ((), P("x", None)), "gain": ((), P("x"))}
+    grads = jax.device_put(values(leaves), shardings(others, mesh))
+    new = jax.jit(functools.partial(cases.step, tx, "update"))(grads, state, params)
+    for was, now in zip(*map(jax.tree.leaves, ((params, state), new)), strict=True):
+        assert not was.committed or now.sharding.is_equivalent_to(was.sharding, was.ndim)
+
+
 def test_automatic_and_explicit_axes_may_cut_blocks_together():
     tx, mesh = ADAMW.make(), make_mesh("ae")
     leaves = {"64/8": AWKWARD["64/8"], "64/4": ((72, 64), P("y", "x"))}
