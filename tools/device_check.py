@@ -64,8 +64,9 @@ def run(arguments: list[str], log: Path, rehearsal: bool) -> str:
         "PYTHONWARNINGS": NO_FALLBACK,
         "QUANTOPT_DEVICE_CHECK": "rehearsal" if rehearsal else "real",
         "XLA_PYTHON_CLIENT_PREALLOCATE": str("pytest" not in arguments).lower(),
-        "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9",
+        "XLA_CLIENT_MEM_FRACTION": "0.9",
     }
+    env.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)  # JAX refuses both names together.
     with log.open("w") as file:
         command, output = [sys.executable, *arguments], {"stdout": file, "stderr": file}
         process = subprocess.Popen(command, cwd=ROOT, env=env, start_new_session=True, **output)

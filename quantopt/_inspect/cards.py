@@ -36,8 +36,13 @@ class Card:
     cores: int
     threads_per_core: int
     shared_kib: int
-    memory: int
+    gibibytes: float
     gigabytes_per_second: int
+
+    @property
+    def memory(self) -> int:
+        """Its bytes."""
+        return int(self.gibibytes * 2**30)
 
     @property
     def config(self) -> str:
@@ -62,17 +67,17 @@ class Card:
             }}"""
 
 
-# The memory is what the driver reports, which is a little less than the box says.
+# The memory is CUDA's total, as public out-of-memory reports give it. nvidia-smi shows more.
 CARDS = {
-    "T4": Card("Tesla T4", (7, 5), 40, 1024, 64, 15360 << 20, 320),
-    "L4": Card("NVIDIA L4", (8, 9), 58, 1536, 99, 23034 << 20, 300),
-    "RTX3090": Card("NVIDIA GeForce RTX 3090", (8, 6), 82, 1536, 99, 24576 << 20, 936),
-    "RTX4090": Card("NVIDIA GeForce RTX 4090", (8, 9), 128, 1536, 99, 24564 << 20, 1008),
-    "RTX5090": Card("NVIDIA GeForce RTX 5090", (12, 0), 170, 1536, 99, 32607 << 20, 1792),
-    "A10040GB": Card("NVIDIA A100-SXM4-40GB", (8, 0), 108, 2048, 163, 40960 << 20, 1555),
-    "A100": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 2048, 163, 81920 << 20, 2039),
-    "H100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 2048, 227, 81559 << 20, 3350),
-    "H200": Card("NVIDIA H200", (9, 0), 132, 2048, 227, 143771 << 20, 4800),
+    "T4": Card("Tesla T4", (7, 5), 40, 1024, 64, 14.56, 320),
+    "L4": Card("NVIDIA L4", (8, 9), 58, 1536, 99, 22.03, 300),
+    "RTX3090": Card("NVIDIA GeForce RTX 3090", (8, 6), 82, 1536, 99, 23.56, 936),
+    "RTX4090": Card("NVIDIA GeForce RTX 4090", (8, 9), 128, 1536, 99, 23.52, 1008),
+    "RTX5090": Card("NVIDIA GeForce RTX 5090", (12, 0), 170, 1536, 99, 31.35, 1792),
+    "A10040GB": Card("NVIDIA A100-SXM4-40GB", (8, 0), 108, 2048, 163, 39.38, 1555),
+    "A100": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 2048, 163, 79.14, 2039),
+    "H100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 2048, 227, 79.10, 3350),
+    "H200": Card("NVIDIA H200", (9, 0), 132, 2048, 227, 139.72, 4800),
 }
 OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 """Choosing kernels for matrix products takes a real card."""
@@ -125,8 +130,7 @@ def counting_for(card: Card) -> Iterator[bool]:
         "capability", (local if local.platform == "cuda" else card).capability
     )
     has_kernel = GPU_KERNEL != "mosaic_gpu" or served == card.capability
-    kernels = tuple(k for k in backends.KERNELS if has_kernel or k.platform != "cuda")
-    with aimed_at(card), unittest.mock.patch.object(backends, "KERNELS", kernels):
+    with aimed_at(card), backends.without_kernel(None if has_kernel else "cuda"):
         yield has_kernel
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from quantopt._inspect.paged_inputs import paged_inputs
 
@@ -22,11 +23,13 @@ class Findings(NamedTuple):
         paged: The arrays that are the state of a paged step.
         donated: Those to donate, unless ``jax.jit`` is the step's outermost wrapper.
         returned: The shape and dtype of each result.
+        constant_bytes: The size of the arrays that the step closes over.
     """
 
     paged: set[int]
     donated: list[int]
     returned: set[Any]
+    constant_bytes: int
 
 
 class TrainStep:
@@ -59,7 +62,9 @@ class TrainStep:
             given = {id(atom) for pair in pairs for atom, is_donated in pair if is_donated}
             donated = [n for n, var in enumerate(jaxpr.invars) if id(var) in given]
         paged = {numbers[i] for i in paged_inputs(jaxpr) if i in numbers}
-        return Findings(paged, donated, {(aval.shape, aval.dtype) for aval in jaxpr.out_avals})
+        constants = {id(x): x.size * x.dtype.itemsize for x in _constants(jaxpr) if _is_array(x)}
+        returned = {(aval.shape, aval.dtype) for aval in jaxpr.out_avals}
+        return Findings(paged, donated, returned, sum(constants.values()))
 
     def lowered(self, shapes: Sequence[Any], donated: Sequence[int]) -> Any:
         """Lowers the step."""
@@ -95,6 +100,14 @@ class TrainStep:
         given = iter(arrays)
         leaves = [next(given) if _is_array(leaf) else leaf for leaf in self._leaves]
         return jax.tree.unflatten(self._tree, leaves)
+
+
+def _constants(jaxpr: Any) -> Iterator[Any]:
+    yield from getattr(jaxpr, "consts", ())
+    for eqn in jaxpr.eqns:
+        yield from (atom.val for atom in eqn.invars if isinstance(atom, core.Literal))
+        for value in jax.tree.leaves(list(eqn.params.values())):
+            yield from _constants(value) if hasattr(value, "eqns") else ()
 
 
 def _is_array(leaf: Any) -> bool:

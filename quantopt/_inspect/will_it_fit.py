@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,13 +12,16 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import KeyPath, keystr
 
-from quantopt._inspect import cards
-from quantopt._inspect.train_step import TrainStep
+from quantopt._inspect import buffers, cards, limits
+from quantopt._inspect.train_step import Findings, TrainStep
 from quantopt.ops import paging
 from quantopt.report import format_table, unit_for
 
-_USUAL_SHARE, _GREATEST_SHARE = 0.75, 0.95  # Of a card. CUDA itself needs the rest.
-_USUAL_PINNED = 64 << 30
+_SMALL = 1 << 16
+_CLOSED_OVER = (
+    "It closes over large arrays, which are counted once. The compiled step holds its own copy of "
+    "them too, so pass them as arguments."
+)
 _WITHOUT_KERNEL = (
     "This counts XLA's steps in place of the kernel's, which take a little less. A process can "
     "compile the kernel for only one generation of cards, so use a new one for the exact figure."
@@ -87,8 +89,10 @@ def will_it_fit(step: Callable[..., Any], *args: Any, card: str | None = None) -
     """Prints and returns the peak memory of a train step, without running it.
 
     The figures are the compiler's count. They are split into the weights that the step returns, the
-    optimizer's state, and the rest. Paged state is counted on the host, even if you pass shapes.
-    The result has them as ``card`` and ``host``, in bytes, and the verdict as ``fits``.
+    optimizer's state, and the rest. Paged state is counted on the host, even if you pass shapes,
+    and so are shapes from :func:`to_host`.
+    The result has them as ``card`` and ``host``, in bytes, and the verdict as ``fits``. If the step
+    does not fit, it also lists the largest temporaries with their source lines, and what to try.
 
     Args:
         step: Any train step. If it is jitted, it is counted with the arguments that it donates.
@@ -121,29 +125,31 @@ def will_it_fit(step: Callable[..., Any], *args: Any, card: str | None = None) -
         device = None if chosen else _device_of(shapes)
         is_gpu = device is None or device.platform == "gpu"
         options = paging.PAGING_OPTIONS if pages and is_gpu else {}
-        compiled = given.lowered(shapes, found.donated).compile(
-            options | (cards.OPTIONS if chosen else {}) or None
+        lowered, flags = (
+            given.lowered(shapes, found.donated),
+            options | (cards.OPTIONS if chosen else {}),
         )
-
-    roles = [
-        "state" if is_state else "weights" if _could_be_weight(x, found.returned) else "rest"
-        for x, is_state in zip(shapes, given.are_state(), strict=True)
-    ]
-    used = compiled.memory_analysis()
-    on_card, on_host = (_peak(used, shapes, roles, host) for host in (False, True))
-    if device is not None and device.platform == "cpu":  # It has only one memory.
-        on_card, on_host = Peak(*map(sum, zip(on_card, on_host, strict=True))), Peak(0, 0, 0)
-    limit, variables = _limit(chosen, device, on_card.total)
-    if is_gpu and on_host.total > _USUAL_PINNED:
-        variables["XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"] = str(math.ceil(on_host.total / 2**30))
-    notes = [] if has_kernel else [_WITHOUT_KERNEL]
-    if (
-        used.output_size_in_bytes - used.alias_size_in_bytes
-        > (on_card.weights + on_card.state) / 10
-    ):
-        notes.append("Its results take new memory. Donate both the weights and the state.")
-    kind = chosen.kind if chosen else device.device_kind  # type: ignore[union-attr]
-    fit = Fit(kind, limit, on_card, on_host, dict(options), variables, tuple(notes), compiled)
+        compiled = lowered.compile(flags or None)
+        used = compiled.memory_analysis()
+        on_card, on_host = _peaks(
+            used, given, shapes, found, device is not None and device.platform == "cpu"
+        )
+        limit, variables, notes = limits.on_device(chosen, device, on_card.total)
+        pinned, on_pinning = limits.on_host(on_host.total * is_gpu)
+        notes += on_pinning + ([] if has_kernel else [_WITHOUT_KERNEL])
+        if (
+            used.output_size_in_bytes - used.alias_size_in_bytes
+            > (on_card.weights + on_card.state) / 10 + _SMALL
+        ):
+            notes.append("Its results take new memory. Donate both the weights and the state.")
+        if found.constant_bytes > on_card.total / 10 + _SMALL:
+            notes.append(_CLOSED_OVER)
+        kind = chosen.kind if chosen else device.device_kind  # type: ignore[union-attr]
+        fit = Fit(
+            kind, limit, on_card, on_host, dict(options), variables | pinned, tuple(notes), compiled
+        )
+        if not fit.fits:
+            fit = dataclasses.replace(fit, notes=(*notes, *_causes(fit, lowered, flags)))
     print(fit)
     return fit
 
@@ -184,25 +190,43 @@ def _device_of(shapes: Sequence[jax.ShapeDtypeStruct]) -> Any:
     return min(placed.addressable_devices, key=lambda device: device.id)
 
 
-def _peak(used: Any, shapes: Sequence[Any], roles: Sequence[str], host: bool) -> Peak:
-    """Takes the compiler's analysis, and each argument's shape and field of ``Peak``."""
-    sizes = dict.fromkeys(Peak._fields, 0)
-    for x, role in zip(shapes, roles, strict=True):
-        if paging.is_placed_on_host(x) == host:
-            shard = x.sharding.shard_shape(x.shape) if x.sharding else x.shape
-            sizes[role] += math.prod(shard) * x.dtype.itemsize
-    total = cards.peak_of(used, host)
-    return Peak(sizes["weights"], sizes["state"], total - sizes["weights"] - sizes["state"])
+def _peaks(
+    used: Any, step: TrainStep, shapes: Sequence[Any], found: Findings, has_one_memory: bool
+) -> tuple[Peak, Peak]:
+    """Returns the peaks on the device and on the host, given the compiler's analysis."""
+    sizes = [dict.fromkeys(Peak._fields, 0) for _ in range(2)]
+    for x, is_state in zip(shapes, step.are_state(), strict=True):
+        role = "state" if is_state else "weights" if _could_be_weight(x, found.returned) else "rest"
+        shard = x.sharding.shard_shape(x.shape) if x.sharding else x.shape
+        is_on_host = paging.is_placed_on_host(x) and not has_one_memory
+        sizes[is_on_host][role] += math.prod(shard) * x.dtype.itemsize
+    # The compiler leaves out constants, and arguments that the step does not read.
+    others = [found.constant_bytes, 0]
+    for prefix in "", "host_":
+        output, alias, temp = (
+            getattr(used, f"{prefix}{name}_size_in_bytes") for name in ("output", "alias", "temp")
+        )
+        others[bool(prefix) and not has_one_memory] += output - alias + temp
+    on_device, on_host = (
+        Peak(**each | {"rest": each["rest"] + n}) for each, n in zip(sizes, others, strict=True)
+    )
+    return on_device, on_host
 
 
-def _limit(card: cards.Card | None, device: Any, peak: int) -> tuple[int, dict[str, str]]:
-    """Returns the bytes that JAX can have, and the variable that it needs in order to get them."""
-    if card is None and device.platform == "cpu":
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), {}
-    if card is None and device.platform != "gpu":
-        return device.memory_stats()["bytes_limit"], {}
-    name = "XLA_PYTHON_CLIENT_MEM_FRACTION"
-    share = _USUAL_SHARE if card else float(os.environ.get(name, _USUAL_SHARE))
-    memory = card.memory if card else device.memory_stats()["bytes_limit"] / share
-    limit = int(memory * max(share, _GREATEST_SHARE))
-    return limit, {name: str(_GREATEST_SHARE)} if share * memory < peak <= limit else {}
+def _causes(fit: Fit, lowered: Any, options: dict[str, Any]) -> list[str]:
+    """Returns lines on what fills a device that a step does not fit, and on what to try next."""
+    over, (weights, state, rest) = fit.card.total - fit.limit, fit.card
+    if over <= state:
+        advice = "Keep the state on the host, with a quantopt optimizer and paged=True."
+    elif over <= state + weights:
+        advice = (
+            "Keep the weights on the host with quantopt.to_host, and the state with paged=True."
+        )
+    else:
+        advice = "Take fewer tokens at once, checkpoint each layer, or compute the loss in chunks."
+    if rest > weights / 2 > 0:
+        advice += " If the step holds all the gradients, use quantopt.step_in_backward."
+    found = buffers.largest_at_peak(lowered, options)
+    unit, scale = unit_for(max((each.nbytes for each in found), default=0))
+    rows = [f"  {each.nbytes / scale:.2f} {unit}  {each.shape}  {each.source}" for each in found]
+    return ["The largest temporaries at its peak:"] * bool(rows) + [*rows, advice]

@@ -20,6 +20,7 @@ from jax import lax
 import quantopt
 
 WIDTH, LAYERS = 64, 3
+ONE_DEVICE = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "x"), jax.P())
 X = normal((8, WIDTH))
 pytestmark = pytest.mark.filterwarnings("ignore:step_in_backward must hold")
 
@@ -221,7 +222,7 @@ def test_orbax_restores_to_the_host(tmp_path):
     assert homes(train(loss_of(["scan"]), PAGED, restored, X)[0]) == {"pinned_host"}
 
 
-@pytest.mark.parametrize("place", [quantopt.to_host, lambda x: jax.device_put(x, jax.devices()[0])])
+@pytest.mark.parametrize("place", [quantopt.to_host, lambda x: jax.device_put(x, ONE_DEVICE)])
 def test_each_length_of_batch_is_compiled_once(place):
     tx, lowered = CHAINS["accumulated"], []
     step = jax.jit(quantopt.step_in_backward(loss_of(["matrix"]), tx), donate_argnums=(0, 1))

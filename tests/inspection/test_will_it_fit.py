@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import types
 
 import equinox as eqx
 import jax
@@ -14,6 +15,7 @@ from flax.training.train_state import TrainState
 from jax import lax
 
 import quantopt
+from quantopt._inspect import limits
 from quantopt._inspect.paged_inputs import paged_inputs
 
 Shape = jax.ShapeDtypeStruct
@@ -120,6 +122,43 @@ def test_a_step_that_is_too_large_does_not_fit():
     params = Shape((1 << 20, 1 << 20), "float32")
     fit = quantopt.will_it_fit(lambda params: params + 1, params)
     assert not fit.fits and "does not fit" in repr(fit)
+
+
+def test_it_names_what_fills_the_device():
+    def step(params, x):
+        scores = x @ x.T
+        return params + (scores @ scores).max()
+
+    fit = quantopt.will_it_fit(step, X, Shape((1 << 20, 8), "float32"))
+    line = f"4398.05 GB  f32[1048576,1048576]  {__file__}:{step.__code__.co_firstlineno + 1}, in"
+    assert line in repr(fit)
+    assert "fewer tokens" in fit.notes[-1]
+
+
+@pytest.mark.parametrize("how", ["closed over", "closed over by an inner jit", "unread"])
+def test_frozen_arrays_are_counted_once(how):
+    frozen = jax.random.normal(jax.random.key(0), (256, 4096))
+    read = {"closed over": lambda x: x @ frozen, "unread": jnp.sin}.get(how)
+    read = read or jax.jit(lambda x: x @ frozen)
+    fit = quantopt.will_it_fit(lambda x, *_: x + read(x).sum(), X, *[frozen] * (how == "unread"))
+    assert fit.card.rest == pytest.approx(frozen.nbytes, rel=0.05)
+    assert ("as arguments" in repr(fit)) == (how != "unread")
+
+
+@pytest.mark.parametrize("name", ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
+def test_a_gpu_never_has_more_than_its_memory(name, monkeypatch):
+    gpu = types.SimpleNamespace(platform="gpu", device_memory_bytes_limit=1000)
+    assert limits.on_device(None, gpu, 100) == (950, {}, [])
+    monkeypatch.setenv(name, "0.5")
+    limit, variables, notes = limits.on_device(None, gpu, 600)
+    assert (limit, variables) == (950, {"XLA_CLIENT_MEM_FRACTION": "0.95"})
+    assert bool(notes) == ("PYTHON" in name)
+
+
+def test_pinned_memory_is_always_bounded():
+    variables, (note,) = limits.on_host(34_800_000_000)
+    assert variables == {"XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB": "34"}
+    assert "pins 36.5 GB" in note and "up to 68.7 GB" in note
 
 
 @pytest.mark.parametrize("way", ["backward", "plain", "loop"])

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import dataclasses
 import typing
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -20,6 +23,7 @@ _PALLAS = {each.kernel: each for each in (mosaic_gpu.BACKEND, triton.BACKEND, tp
 KERNELS: tuple[Backend, ...] = (cpu.BACKEND, _PALLAS[GPU_KERNEL], tpu.BACKEND)
 """Each platform's fused kernel. Whatever it does not take goes through XLA."""
 
+_SET_ASIDE = contextvars.ContextVar[str | None]("set_aside", default=None)
 _HARDWARE = {"cpu": "a CPU", "cuda": "an NVIDIA GPU", "tpu": "a TPU"}
 
 
@@ -131,7 +135,19 @@ def _only_xla_serves(name: BackendName, spec: StepSpec, x: Operands) -> str | No
     return "the leaf is empty" if x.grad.size == 0 else None
 
 
+@contextlib.contextmanager
+def without_kernel(platform: str | None) -> Iterator[None]:
+    """Has ``backend="auto"`` take XLA on a platform, as if that had no kernel."""
+    token = _SET_ASIDE.set(platform)
+    try:
+        yield
+    finally:
+        _SET_ASIDE.reset(token)
+
+
 def _kernel_for(name: BackendName, target: Target) -> Backend | None:
+    if name == "auto" and target.platform == _SET_ASIDE.get():
+        return None
     named = [kernel for kernel in KERNELS if name in ("auto", kernel.name)]
     native = next((kernel for kernel in named if kernel.platform == target.platform), None)
     if native or name == "auto":
