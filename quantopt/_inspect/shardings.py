@@ -22,7 +22,7 @@ def state_shardings(tx: optax.GradientTransformation, params: optax.Params) -> A
 
     Args:
         tx: Any transformation.
-        params: Parameters on a mesh, or ``jax.ShapeDtypeStruct`` with their shardings.
+        params: Arrays, or ``jax.ShapeDtypeStruct`` with their shardings, on a mesh or one device.
 
     Examples:
         >>> placed = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "x"), jax.P(None, "x"))
@@ -32,29 +32,32 @@ def state_shardings(tx: optax.GradientTransformation, params: optax.Params) -> A
     """
     checks.transformation("tx", tx)
     by_path = {path: p for path, p in Flat.of(params).by_path().items() if p is not None}
-    for path, param in by_path.items():
-        if not isinstance(found := getattr(param, "sharding", None), NamedSharding):
+    placed: Any = {path: getattr(param, "sharding", None) for path, param in by_path.items()}
+    if not any(isinstance(each, NamedSharding) for each in placed.values()):
+        placed = {path: paging.host_sharding(each) for path, each in placed.items()}
+    for path, found in placed.items():
+        if not isinstance(found, NamedSharding):
             raise TypeError(
-                f"{leaf_name(path)} must have a NamedSharding, got {found}. "
+                f"{leaf_name(path)} must have a NamedSharding, as others do, got {found}. "
                 "Give every parameter one, with jax.P() for those that are replicated."
             )
-    mesh = next(iter(by_path.values())).sharding.mesh
+    mesh = next(iter(placed.values())).mesh
 
     def place(path: KeyPath, array: Any) -> Any:
         tails = (path[start:] for start in range(len(path) + 1))
-        param = next((by_path[tail] for tail in tails if tail in by_path), None)
-        if array is None or param is None or param.ndim != array.ndim:
+        own = next((tail for tail in tails if tail in by_path), None)
+        if array is None or own is None or by_path[own].ndim != array.ndim:
             return None if array is None else NamedSharding(mesh, jax.P())
-        return sharding.fit(param.sharding, array.shape)
+        return sharding.fit(placed[own], array.shape)
 
     traced, shapes = jax.make_jaxpr(tx.init, return_shape=True)(params)
     homes = (aval.memory_space for aval in traced.out_avals)
     state = Flat.of(shapes)
     return state.rebuild(
         [
-            placed.with_memory_kind(paging.HOST_KIND)
-            if placed is not None and next(homes) == paging.Space.Host
-            else placed
-            for placed in map(place, state.paths, state.leaves)
+            each.with_memory_kind(paging.HOST_KIND)
+            if each is not None and next(homes) == paging.Space.Host
+            else each
+            for each in map(place, state.paths, state.leaves)
         ]
     )

@@ -1,4 +1,4 @@
-"""Two processes train the sharded example, save, and resume on another mesh."""
+"""Two processes save and resume on another mesh, by the sharded example and by the manual."""
 
 import os
 import re
@@ -16,12 +16,12 @@ SCRIPT = Path(__file__).parents[2] / "examples" / "train_sharded.py"
 PATIENCE = 300  # Seconds until a process counts as hung.
 
 
-def in_two_processes(*options):
-    """Runs the example on two devices in each process, and returns what the first printed."""
+def in_two_processes(*arguments):
+    """Runs a script on two devices in each process, and returns what the first printed."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, SCRIPT, "--layers=1", "--cpu-devices=2", *options]
+    command = [sys.executable, *arguments]
     command += [f"--coordinator={address}", "--processes=2"]
     env = os.environ | {"JAX_PLATFORMS": "cpu", "no_proxy": "127.0.0.1"}
     with ExitStack() as stack:
@@ -45,7 +45,14 @@ def losses(output):
 
 @pytest.mark.wide
 def test_two_processes_save_and_resume_on_another_mesh(tmp_path):
-    options = ["--steps=8", "--every=4", f"--checkpoint={tmp_path}"]
+    options = [
+        SCRIPT,
+        "--layers=1",
+        "--cpu-devices=2",
+        "--steps=8",
+        "--every=4",
+        f"--checkpoint={tmp_path}",
+    ]
     first = in_two_processes(*options)
     shutil.rmtree(tmp_path / "8")
     second = in_two_processes(*options, "--model-axis=2")
@@ -59,3 +66,9 @@ def test_two_processes_save_and_resume_on_another_mesh(tmp_path):
         found = re.search(r"State: ([\d,]+) bytes, ([\d,]+) on each", output)
         whole, held = (int(number.replace(",", "")) for number in found.groups())
         assert held <= 1.05 * whole / 4
+
+
+@pytest.mark.wide
+def test_the_manuals_checkpoint_code_in_two_processes(tmp_path):
+    script = Path(__file__).with_name("manual_checkpoint.py")
+    assert in_two_processes(script, tmp_path).count("restored") == 2

@@ -235,7 +235,7 @@ def test_state_shardings_knows_paging_and_needs_shardings():
     assert found.mu.memory_kind == state.mu.sharding.memory_kind == "pinned_host"
     assert found.count.memory_kind == "device"
     with pytest.raises(TypeError, match="NamedSharding"):
-        quantopt.state_shardings(tx, normal((4,)))
+        quantopt.state_shardings(tx, [params, normal((4,))])
 
 
 @pytest.mark.parametrize("steps", [2, 30])

@@ -127,7 +127,7 @@ def test_a_step_that_is_too_large_does_not_fit():
 def test_it_names_what_fills_the_device():
     def step(params, x):
         scores = x @ x.T
-        return params + (scores @ scores).max()
+        return params + lax.optimization_barrier(jnp.sort(scores))[0, 0]
 
     fit = quantopt.will_it_fit(step, X, Shape((1 << 20, 8), "float32"))
     line = f"4398.05 GB  f32[1048576,1048576]  {__file__}:{step.__code__.co_firstlineno + 1}, in"
