@@ -1,4 +1,4 @@
-"""Records runs of ``torch.optim``, and of Hugging Face's Trainer on padded text, for the tests.
+"""Records runs of ``torch.optim``, of Hugging Face's Trainer and of its Llama, for the tests.
 
 It needs the extra ``peers``, transformers and accelerate.
 """
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 
@@ -101,6 +102,27 @@ def trainer_run(arguments: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def tiny_llama(folder: Path) -> dict[str, Any]:
+    """Saves an untied model in shards, whose tokens are bytes, and returns its loss on some."""
+    rope = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
+    rope |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 256}
+    config = transformers.LlamaConfig(**sizes, rope_parameters=rope, initializer_range=0.1)
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(config).bfloat16()
+    model.save_pretrained(folder, max_shard_size="60KB")
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    tokens = torch.randint(256, (2, 40))
+    model = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return as_numpy({"tokens": tokens, "loss": model(tokens, labels=tokens).loss})
+
+
 def main() -> None:
     rng = np.random.default_rng(0)
     start = [np.float32(rng.normal(size=shape)) for shape in [(5, 3), (4,)]]
@@ -112,6 +134,7 @@ def main() -> None:
         "midway": MIDWAY,
         "optimizers": [optimizer_run(*each, start, grads) for each in OPTIMIZERS],
         "trainers": list(map(trainer_run, TRAINERS)),
+        "llama": tiny_llama(FILE.with_name("tiny_llama")),
     }
     FILE.write_bytes(pickle.dumps(recorded))
 

@@ -44,7 +44,8 @@ def test_runs_and_plots(path, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     for i, code in enumerate(code_in(path)):
         code = code.replace('"../examples"', repr(str(ROOT / "examples")))
-        code = code.replace('"HuggingFaceTB/SmolLM2-135M", 30, 256', '"tiny", 4, 16')
+        tiny = str(ROOT / "tests" / "data" / "tiny_llama")
+        code = code.replace('"HuggingFaceTB/SmolLM2-135M", 30, 256', f"{tiny!r}, 2, 8")
         exec(compile(code, f"{path.name}, code cell {i}", "exec"), names)
     assert shown and all(shown)
 
