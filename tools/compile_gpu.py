@@ -286,7 +286,9 @@ def streaming(sample: bool) -> Iterator[Check]:
     def check(name: str, params: Any) -> str:
         with unittest.mock.patch("quantopt.ops.chunks.MOST_VALUES", 1 << 23):
             fit = will_it_fit.recipes()[name].fit("RTX4090", params, 1024)
-        copies, faults = hlo_traffic.transfers(fit.compiled.as_text(), most=4 << 23)
+        # An embedding comes whole from the host, and goes back so.
+        most = nbytes(params["embed"]) if name.startswith("host") else 4 << 23
+        copies, faults = hlo_traffic.transfers(fit.compiled.as_text(), most=most)
         figures = f"{copies} copies, {fit.card.state} bytes of state on the card, faults: {faults}"
         return require(copies > 0 and not faults and fit.card.state < 1 << 20, figures)
 
@@ -295,9 +297,28 @@ def streaming(sample: bool) -> Iterator[Check]:
     models["one layer"] = dataclasses.replace(sizes, layers=1).shapes()
     # The metadata of its gains could be taken for that of floats, so each step checks them.
     models["wide"] = dataclasses.replace(sizes, layers=2, width=8192, vocabulary=256).shapes()
-    cases = list(itertools.product(["paged_ema", "paged", "paged_twice"], models))
-    for name, model in cases[:1] if sample else cases:
+    names = ["paged_ema", "paged", "paged_twice", "host_k4", "host_twice"]
+    cases = list(itertools.product(names, models))
+    for name, model in [cases[0], ("host_k4", "tied")] if sample else cases:
         yield "RTX4090", f"{name}, {model}", functools.partial(check, name, models[model])
+
+
+def unrolled(sample: bool) -> Iterator[Check]:
+    """What more layers add to an unrolled model's peak, over their weights."""
+    # Its vocabulary is small, or the output layer's peak would hide any growth.
+    sizes = llama.Sizes(layers=0, width=1024, key_width=256, mlp_width=3072, vocabulary=256)
+
+    def check(name: str, most: float) -> str:
+        models = [dataclasses.replace(sizes, layers=n).unrolled_shapes() for n in (3, 6)]
+        with unittest.mock.patch("quantopt._host.fetcher.AHEAD", 1 << 24):
+            fits = [will_it_fit.recipes()[name].fit("RTX4090", each, 256) for each in models]
+        growth = (fits[1].card.total - fits[0].card.total) / (nbytes(models[1]) - nbytes(models[0]))
+        faults = hlo_traffic.transfers(fits[1].compiled.as_text(), most=4 << 23)[1]
+        return require(growth < most and not faults, f"{growth:.2f}, faults: {faults}")
+
+    cases = {"paged": 1.05, "host": 0.05, "host_k4": 0.05, "host_twice": 0.05}
+    for name, most in list(cases.items())[: 2 if sample else None]:
+        yield "RTX4090", name, functools.partial(check, name, most)
 
 
 def large_model(sample: bool) -> Iterator[Check]:
@@ -321,22 +342,19 @@ def finetune(sample: bool) -> Iterator[Check]:
     def check() -> str:
         sys.path.append(str(Path(__file__).parents[1] / "examples"))
         import finetune
-        import smollm
-        from flax import nnx
+        from hf_llama import Llama
 
-        config = smollm.Config(49152, 576, 1536, 30, 9, 3)
-        graph, shapes = nnx.split(nnx.eval_shape(lambda: smollm.Model(config, nnx.Rngs(0))))
-        peaks = []
-        for build in finetune.with_quantopt, finetune.with_optax:
-            recipe = build(lambda _: 1e-4)
-
-            def step(model: Any, optimizer: Any, tokens: jax.Array, recipe: Any = recipe) -> Any:
-                loss = recipe.step(model, optimizer, tokens)
-                return model, optimizer, loss
-
-            held = jax.eval_shape(functools.partial(recipe.start, graph), nnx.as_pure(shapes))
-            arguments = *held, Spec((1, 257), jnp.int32)
-            peaks.append(will_it_fit.quietly(step, arguments, "H100").card.total)
+        sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+        sizes |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
+        model = Llama(
+            sizes | {"model_type": "llama", "tie_word_embeddings": True, "rms_norm_eps": 0}
+        )
+        usual, peaks = finetune.plainly(model, "Optax", jnp.float32, optax.adamw(1e-4)), []
+        for recipe in finetune.with_quantopt(model, 1e-4), usual:
+            params = model.shapes(recipe.dtype)
+            batch = Spec((1, 257), jnp.int32), Spec((1, 257), bool), Spec((), bool)
+            arguments = params, jax.eval_shape(recipe.tx.init, params), *batch
+            peaks.append(will_it_fit.quietly(recipe.step, arguments, "H100").card.total)
         return f"{peaks[0] / 1e6:.0f} MB, {peaks[0] / peaks[1]:.1%} of Optax's in float32"
 
     if not sample:
@@ -352,6 +370,7 @@ _SECTIONS = (
     through_xla,
     in_place,
     streaming,
+    unrolled,
     large_model,
     finetune,
 )

@@ -33,6 +33,8 @@ def parts(rehearsal: bool, speed_options: list[str]) -> dict[str, list[str]]:
     millions = ["--millions", "2" if rehearsal else "500"]
     return {
         "kernel": tests("auto", 0),
+        "host_weights": tests("host_weights", 4),
+        "host_step": ["tools/large_step.py", "--host", *["--small"] * rehearsal],
         "report": ["-m", "quantopt", *millions * rehearsal],
         "agreement": tests("agreement", 16),
         "training": tests("training", 8),

@@ -24,14 +24,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, help="default: 512, or 4096 with --paged")
     parser.add_argument("--paged", action="store_true", help="the recipe for a 24 GB card")
+    parser.add_argument("--host", action="store_true", help="that, with the weights on the host")
     parser.add_argument("--small", action="store_true", help="a tiny model, for a rehearsal")
     args = parser.parse_args()
+    args.paged |= args.host
     sizes = SMALL if args.small else llama.LLAMA_8B
     tx = optax.chain(quantopt.clip_by_global_norm(1.0), quantopt.adamw8bit(1e-4, paged=args.paged))
     if args.paged:
         tx = quantopt.accumulate(tx, 1, accumulator_dtype=jnp.bfloat16, paged=True)
     args.tokens = args.tokens or (4096 if args.paged and not args.small else 512)
-    loss = functools.partial(llama.loss, lean=args.paged)
+    loss = functools.partial(llama.loss, lean=args.paged, offload=not args.host)
 
     def draw(shape: jax.ShapeDtypeStruct) -> jax.Array:
         """Noise of a size that keeps the loss finite, with no float32 copy of the leaf."""
@@ -39,6 +41,7 @@ def main() -> None:
         return jnp.broadcast_to(0.02 * row, shape.shape)
 
     params = jax.jit(lambda: jax.tree.map(draw, sizes.shapes()))()
+    params = quantopt.to_host(params) if args.host else params
     state = tx.init(params)
     tokens = jax.random.randint(jax.random.key(0), (1, args.tokens + 1), 0, sizes.vocabulary)
     step = jax.jit(quantopt.step_in_backward(loss, tx), donate_argnums=(0, 1))

@@ -70,7 +70,7 @@ def test_from_the_host_it_learns_as_optax_does_and_resumes(
     (resumed,) = finetune.run(finetune.parse([*options, f"--output={tmp_path / 'broken'}"]))
     assert resumed.losses == ours.losses[5:]
     assert_identical(*(weights_in(finetune, tmp_path / name)[1] for name in ("broken", "out")))
-    with pytest.raises(SystemExit, match="holds a run with .'batch': '2'"):
+    with pytest.raises(SystemExit, match="'batch': '2'"):
         finetune.main([*options, "--batch=1"])
 
 

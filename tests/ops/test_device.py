@@ -140,6 +140,33 @@ def test_paged_state_streams_through_the_backward_pass():
     assert_close(trained(True)[0], trained(False)[0], 1e-4)
 
 
+@pytest.mark.parametrize("accumulates", [False, True])
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_host_weights_give_the_step_on_the_device(is_scanned, accumulates):
+    """The activations are large enough to go to the host too."""
+    stack, batches = normal((4, 512, 512)) / 22, normal((4, 1024, 512), 1)
+    start = stack if is_scanned else list(stack)
+
+    def loss(layers, x):
+        if is_scanned:
+            return jnp.mean(jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, layers)[0] ** 2)
+        return jnp.mean(functools.reduce(lambda x, w: jnp.tanh(x @ w), layers, x) ** 2)
+
+    def moved(params):
+        tx = quantopt.chain(
+            quantopt.clip_by_global_norm(0.01), quantopt.sgd8bit(1.0, 0.9, paged=True)
+        )
+        tx = quantopt.accumulate(tx, 2, paged=True) if accumulates else tx
+        options = {"donate_argnums": (0, 1), "compiler_options": quantopt.PAGING_OPTIONS}
+        early, state = jax.jit(quantopt.step_in_backward(loss, tx), **options), tx.init(params)
+        for x in batches:
+            params, state, _ = early(params, state, x)
+        return np.array(jax.device_get(params)) - stack
+
+    with jax.default_matmul_precision("highest"):
+        assert_close(moved(quantopt.to_host(start)), moved(jax.tree.map(jnp.array, start)), 1e-2)
+
+
 @pytest.mark.parametrize("codec", ["8bit", "4bit"])
 def test_a_huge_leaf_is_stepped_to_its_end(codec):
     """It has over 2**31 values. Each row has a gradient of its own size, and all start at one."""
