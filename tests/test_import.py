@@ -8,7 +8,8 @@ from cases import in_new_process
 from quantopt._engine.optax_states import OPTAX_STATES
 
 PACKAGE = Path(__file__).parent.parent / "quantopt"
-LAYERS = ["_version", "ops", "state", "report", "_trees", "_fusion", "_engine", "schedules"]
+LAYERS = ["_version", "ops", "state", "report", "_trees", "_fusion", "_host", "_backward"]
+LAYERS += ["_engine", "schedules"]
 LAYERS += ["clipping", "rounding", "optimizers", "training", "_inspect", "migrate", "nnx"]
 LAYERS += ["__init__", "__main__"]
 

@@ -18,13 +18,13 @@ from jax.extend import core
 from jax.tree_util import KeyPath
 
 from quantopt._fusion import gradients, jaxprs
+from quantopt._fusion.host_copies import Copies
 from quantopt._fusion.jaxprs import Equation, Evaluation, Graph
 from quantopt._fusion.plan import Plan
 from quantopt._fusion.primitive import bind, operands_of, operation_of, path_of, results_of
 from quantopt._fusion.rounding import AfterMaster, Round, with_update_dtype
 from quantopt._fusion.step import Kernel
 from quantopt._fusion.stepper import LeafStep, Stepper
-from quantopt._host.updates import Copies
 from quantopt._trees import Flat, apply_updates
 from quantopt.ops import paging
 from quantopt.ops.operands import Stepped

@@ -12,9 +12,9 @@ from jax.extend import core
 from jax.tree_util import KeyPath, PyTreeDef
 
 from quantopt._fusion import gradients, jaxprs
+from quantopt._fusion.host_copies import seen_by_update
 from quantopt._fusion.jaxprs import Atom
 from quantopt._fusion.primitive import quantopt_p
-from quantopt._host.updates import seen_by_update
 from quantopt._trees import Flat, arrays_in
 
 UpdateFunction = Callable[

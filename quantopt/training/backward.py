@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from quantopt._backward.run import run
+from quantopt._backward.schedule import NEVER, Route, Schedule
+from quantopt._backward.trace import BackwardPass
 from quantopt._engine import checks
-from quantopt._fusion.backward.run import run
-from quantopt._fusion.backward.schedule import NEVER, Route, Schedule
-from quantopt._fusion.backward.trace import BackwardPass
 from quantopt._fusion.plan import Plan
 from quantopt._fusion.reasons import Blocker, Reason
 from quantopt._host.fetcher import Fetcher

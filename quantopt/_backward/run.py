@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from quantopt._fusion.backward.passes import LastPass, Pass, Update
-from quantopt._fusion.backward.schedule import Schedule
+from quantopt._backward.passes import LastPass, Pass, Update
+from quantopt._backward.schedule import Schedule
 from quantopt._fusion.history import WeightOrder
 from quantopt._fusion.jaxprs import Evaluation
 from quantopt._fusion.stepper import Stepper

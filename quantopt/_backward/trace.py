@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from quantopt._backward import indexed
 from quantopt._fusion import jaxprs
-from quantopt._fusion.backward import indexed
 from quantopt._fusion.jaxprs import VIEWS, Equation, Graph, counts_of
 from quantopt._fusion.reasons import Blocker, Reason
 from quantopt.ops import paging

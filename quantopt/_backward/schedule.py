@@ -11,8 +11,8 @@ import jax
 from jax.extend import core
 from jax.tree_util import KeyPath
 
+from quantopt._backward.trace import BackwardPass
 from quantopt._fusion import jaxprs, origins
-from quantopt._fusion.backward.trace import BackwardPass
 from quantopt._fusion.gradients import Totals, totals_of
 from quantopt._fusion.jaxprs import Equation
 from quantopt._fusion.plan import Plan

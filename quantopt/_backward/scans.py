@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from quantopt._fusion.backward.trace import Stack, order_of
+from quantopt._backward.trace import Stack, order_of
 from quantopt._fusion.gradients import Totals
 from quantopt._fusion.jaxprs import counts_of
 from quantopt._fusion.primitive import bind

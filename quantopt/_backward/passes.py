@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from quantopt._backward.scans import Scanned, run_scan
+from quantopt._backward.schedule import AT_END, WHEN_READY, Schedule
+from quantopt._backward.trace import Stack
 from quantopt._fusion import jaxprs
-from quantopt._fusion.backward.scans import Scanned, run_scan
-from quantopt._fusion.backward.schedule import AT_END, WHEN_READY, Schedule
-from quantopt._fusion.backward.trace import Stack
 from quantopt._fusion.emit import Emission
 from quantopt._fusion.gradients import Totals
 from quantopt._fusion.jaxprs import Equation, Evaluation
