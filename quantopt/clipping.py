@@ -13,7 +13,7 @@ import optax
 from jax import lax
 from jax.typing import ArrayLike
 
-from quantopt._engine import checks, links
+from quantopt._engine import checks, wrapping
 from quantopt._engine.scalars import clip_factor
 from quantopt._fusion.gradients import scale, sum_of_squares
 from quantopt._trees import Flat, as_float_array
@@ -66,7 +66,7 @@ def clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformationExtr
         factor = clip_factor(square, jnp.asarray(max_norm, jnp.float32))
         return flat.rebuild([None if g is None else scale(g, factor) for g in grads]), state
 
-    return links.link("clip_by_global_norm", optax.init_empty_state, update)
+    return wrapping.transformation("clip_by_global_norm", optax.init_empty_state, update)
 
 
 def clip_by_percentile(percentile: ArrayLike) -> optax.GradientTransformationExtraArgs:
@@ -126,4 +126,4 @@ def clip_by_percentile(percentile: ArrayLike) -> optax.GradientTransformationExt
         ]
         return flat.rebuild(clipped), PercentileState(steps, history)
 
-    return links.link("clip_by_percentile", init, update)
+    return wrapping.transformation("clip_by_percentile", init, update)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import KeyPath
 
-from quantopt._engine import links
+from quantopt._engine import wrapping
 from quantopt._fusion.rounding import Rounder, Rounding
 from quantopt._trees import leaf_name
 from quantopt.ops import stochastic
@@ -39,7 +39,7 @@ def _init(params: optax.Params) -> RoundingState:
 def _update(
     updates: optax.Updates, state: RoundingState, params: optax.Params | None = None, **extra: Any
 ) -> tuple[optax.Updates, RoundingState]:
-    flat, weights = links.match_params("round_stochastically", updates, params)
+    flat, weights = wrapping.match_params("round_stochastically", updates, params)
     rounder, rounding = Rounder(), Rounding.ROUND_STOCHASTICALLY
 
     def rounded(path: KeyPath, update: Any, param: Any) -> Any:
@@ -66,4 +66,4 @@ def round_stochastically() -> optax.GradientTransformationExtraArgs:
         >>> round(float(params.mean(dtype=jnp.float32)), 3)
         0.999
     """
-    return links.named("round_stochastically", _init, _update)
+    return wrapping.named("round_stochastically", _init, _update)

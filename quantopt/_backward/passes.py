@@ -117,16 +117,16 @@ class LastPass(Pass):
         early = {n: stack for n, stack in schedule.stacks.items() if routes[n].when != AT_END}
         super().__init__(schedule, model, fetch, early)
         self._routes, self._update = routes, update
-        self._due = collections.deque(
+        self._ready = collections.deque(
             sorted((backward.done_at(n), n) for n, r in enumerate(routes) if r.when == WHEN_READY)
         )
-        self._sources = {place for place, _ in self._due}
-        self._unawaited: list[tuple[Stepped, jax.Array]] = []
+        self._sources = {place for place, _ in self._ready}
+        self._overlapping: list[tuple[Stepped, jax.Array]] = []
         self.stepped: dict[int, Stepped] = {}
 
     def step_the_rest(self, grads: list[Any]) -> None:
         """Steps the leaves whose gradients came last. On a CPU that is all but the stacks."""
-        for _, n in self._due:
+        for _, n in self._ready:
             self._step(n, grads[n])
 
     def _step(self, n: int, grad: Any) -> None:
@@ -145,15 +145,15 @@ class LastPass(Pass):
 
         An unrolled layer overlaps with the steps of the one just before. A scan overlaps with none.
         """
-        earlier, self._unawaited = self._unawaited, []
-        while self._due and self._due[0][0] < self._backward.place_of(eqn):
-            _, n = self._due.popleft()
+        earlier, self._overlapping = self._overlapping, []
+        while self._ready and self._ready[0][0] < self._backward.place_of(eqn):
+            _, n = self._ready.popleft()
             (grad,) = self._model.get([self._backward.grads[n]])
             self._step(n, grad)
-            # Unless the pass waits for these too, XLA keeps every gradient to reduce it at the end.
+            # Unless the pass depends on these, XLA keeps every gradient to reduce it at the end.
             self._totals[n] = self._totals_of(grad)
             done = self.stepped[n], self._totals[n].squares
-            (earlier if eqn in self._by_scan else self._unawaited).append(done)
+            (earlier if eqn in self._by_scan else self._overlapping).append(done)
         cotangents = {
             i: operands[i]
             for i, atom in enumerate(eqn.invars)

@@ -99,7 +99,7 @@ class Storage:
         codec: The user's ``codec``.
         first_dtype: The dtype of the first moment where it is float.
         dtype_name: What the optimizer calls ``first_dtype``, for messages.
-        paged: Moments rest in pinned host memory.
+        paged: Moments are stored in pinned host memory.
         shardings: The user's ``shardings``.
     """
 

@@ -1,6 +1,6 @@
 """Looks at how the gradients were computed, to spare XLA some copies.
 
-An optimizer is not shown the train step round it, so this follows a private attribute of JAX's
+An optimizer is not shown the train step around it, so this follows a private attribute of JAX's
 tracers. It gives only hints: if JAX drops the attribute, steps cost more and no result changes.
 """
 
@@ -23,7 +23,7 @@ from quantopt.ops import paging
 from quantopt.ops.ordering import after, after_alike, is_for_cpu
 from quantopt.ops.sharding import varying_axes
 
-_SMALL = 1 << 14  # A weight of fewer values is copied faster than it is waited for.
+_SMALL = 1 << 14  # Copying a smaller weight costs less than ordering its step.
 _VIEWS = (*VIEWS, "reshape", "convert_element_type")
 _INDIVISIBLE = ("scan", "while", "cond")  # XLA gives all their results at once.
 
@@ -53,14 +53,14 @@ def after_all(earlier: Sequence[Any]) -> jax.Array | None:
 
 
 class WeightOrder:
-    """Makes a step in place wait for the rest of the work that reads its weight.
+    """Makes a step that overwrites a weight run after all other work that reads that weight.
 
     A backward pass multiplies by each layer's weight to get the gradient of the layer before. XLA's
     CPU compiler copies a weight twice unless it can prove that this is done before the step.
 
     Args:
         grads: The tree of gradients.
-        shared: An array that every step waits for, or ``None``.
+        shared: An array that every step already depends on, or ``None``.
     """
 
     def __init__(self, grads: Any, shared: Any = None) -> None:
@@ -74,7 +74,7 @@ class WeightOrder:
         return {path: i for i, path in enumerate(flat.paths)}, _Readers(needs)
 
     def after_readers(self, path: KeyPath, weight: Any, operand: jax.Array) -> jax.Array:
-        """Returns an operand of a leaf's step, as something that waits for those readers."""
+        """Returns ``operand``, made to depend on all else that reads ``weight``."""
         if weight.size < _SMALL or not isinstance(weight, jax.core.Tracer):
             return operand
         numbers, readers = self._found
@@ -83,15 +83,15 @@ class WeightOrder:
 
 
 class _Readers:
-    """Finds the work that reads a weight, and that the weight's step does not wait for.
+    """Finds the work that reads a weight, but that the weight's step does not depend on yet.
 
     Args:
-        needs: For each step, the arrays that it waits for anyway, such as its gradient.
+        needs: For each step, the arrays that it already depends on, such as its gradient.
     """
 
     def __init__(self, needs: Sequence[Sequence[Any]]) -> None:
-        # For each value and equation, a bit for each step that already waits for it.
-        self._waiting: dict[int, int] = collections.defaultdict(int)
+        # For each value and equation, a bit for each step that already depends on it.
+        self._dependents: dict[int, int] = collections.defaultdict(int)
         self._results: dict[int, dict[int, Any]] = collections.defaultdict(dict)
         self._readers: dict[int, list[Any]] = collections.defaultdict(list)
         self._signals: dict[int, list[jax.Array]] = {}
@@ -103,29 +103,29 @@ class _Readers:
                 self._reach(array, 1 << step)
         for eqn in _latest_first([array for arrays in needs for array in arrays]):
             for operand in eqn.in_tracers:
-                self._reach(operand, self._waiting[id(eqn)])
+                self._reach(operand, self._dependents[id(eqn)])
                 if eqn.primitive.name not in _VIEWS:
                     self._readers[id(_behind_views(operand))].append(eqn)
 
     def _reach(self, value: Any, steps: int) -> None:
         if (eqn := equation_of(value)) is not None:
-            self._waiting[id(value)] |= steps
-            self._waiting[id(eqn)] |= steps
+            self._dependents[id(value)] |= steps
+            self._dependents[id(eqn)] |= steps
             self._results[id(eqn)][id(value)] = value
 
     def of(self, step: int, weight: jax.Array) -> list[jax.Array]:
         """Returns small arrays that exist only once those readers of a step's weight have run."""
 
-        def is_awaited(eqn: Any) -> bool:
+        def is_ordered(eqn: Any) -> bool:
             parts = [id(eqn)] if eqn.primitive.name in _INDIVISIBLE else self._results[id(eqn)]
-            return all(self._waiting[part] >> step & 1 for part in parts)
+            return all(self._dependents[part] >> step & 1 for part in parts)
 
         def is_cheap(eqn: Any) -> bool:
-            """Waiting can cost a copy of a result, which must be less than two of the weight."""
+            """A dependency may make XLA copy a result. That pays only if the result is small."""
             return self._smallest(id(eqn)) <= 2 * weight.size
 
         readers = filter(is_cheap, self._readers[id(weight)])
-        return [signal for eqn in readers if not is_awaited(eqn) for signal in self._signal(eqn)]
+        return [signal for eqn in readers if not is_ordered(eqn) for signal in self._signal(eqn)]
 
     def _signal(self, eqn: Any) -> list[jax.Array]:
         """Returns one scalar for each set of devices that an equation's results differ over."""

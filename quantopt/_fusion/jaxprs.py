@@ -133,15 +133,15 @@ class Evaluation:
 
     def get(self, atoms: Any, also: Iterable[Equation] = ()) -> Any:
         """Returns the values of a tree of variables. It runs any of ``also`` that have not run."""
-        graph, due = self._graph, set(also) - self.done
-        missing = [*jax.tree.leaves(atoms), *(atom for eqn in due for atom in graph.inputs[eqn])]
+        graph, to_run = self._graph, set(also) - self.done
+        missing = [*jax.tree.leaves(atoms), *(atom for eqn in to_run for atom in graph.inputs[eqn])]
         while missing:
             atom = missing.pop()
-            if (eqn := graph.source(atom)) and eqn not in due and atom not in self.values:
-                due.add(eqn)
+            if (eqn := graph.source(atom)) and eqn not in to_run and atom not in self.values:
+                to_run.add(eqn)
                 missing += graph.inputs[eqn]
-        self.done |= due
-        for eqn in sorted(due, key=self._order.__getitem__):
+        self.done |= to_run
+        for eqn in sorted(to_run, key=self._order.__getitem__):
             # Errors and profiles keep pointing at the user's code.
             names = source_info_util.current_name_stack() + eqn.source_info.name_stack
             context = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)

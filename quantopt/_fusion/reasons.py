@@ -65,7 +65,7 @@ class Reason(enum.Enum):
         "quantopt.accumulate(tx, 1).",
     )
     SHARED = (
-        "it is used more than once, as tied weights are, and waits for its last use",
+        "it is used more than once, as tied weights are, so its gradient is complete only late",
         "If that is a penalty on the weights, use the optimizer's weight_decay instead.",
     )
     ALL_AT_ONCE = (

@@ -79,12 +79,12 @@ def map_moments(
     checks.transformation("tx", tx)
     fresh, owners = abstract_init(tx, params)
     _check_same_optimizers(state, fresh)
-    by_path, shapes, waiting = Flat.of(params).by_path(), shapes_by_path(params), iter(owners)
+    by_path, shapes, remaining = Flat.of(params).by_path(), shapes_by_path(params), iter(owners)
 
     def edit(place: KeyPath, state: Any) -> Any:
         if not is_ours(state):
             return state
-        stored, owner = StoredMoments(state, shapes), next(waiting)
+        stored, owner = StoredMoments(state, shapes), next(remaining)
         names = [keystr(place[-1:], simple=True)] if is_field(state) else list(stored.values)
 
         def edit_leaf(i: int, path: KeyPath) -> list[jax.Array]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import GetAttrKey, KeyPath
 
-from quantopt._engine import checks, links
+from quantopt._engine import checks, wrapping
 from quantopt._engine.moments import map_our_states
 from quantopt._fusion.jaxprs import Equation
 from quantopt._fusion.primitive import as_operands
@@ -31,7 +31,7 @@ def explain(tx: optax.GradientTransformation, params: optax.Params, **extra: Any
     """Says how each leaf is stored, which kernel steps it, and whether in place. Print the result.
 
     It describes a jitted step on this process's devices. Nothing is allocated or compiled. Where
-    a bare ``tx.update`` would be slower or wrong, ``why`` names the link and says to wrap the chain
+    a bare ``tx.update`` would be slower or wrong, ``why`` names the cause and says to wrap it
     in :func:`in_place`. :func:`apply_gradients` and :func:`step_in_backward` need no wrapper.
 
     Args:
@@ -70,10 +70,10 @@ def explain(tx: optax.GradientTransformation, params: optax.Params, **extra: Any
 
 def _advice(tx: Any, arguments: tuple[Any, Any, Any], extra: dict[str, Any]) -> dict[KeyPath, str]:
     """Returns, for each leaf that has one, the reason that a bare ``update`` will not do."""
-    update = functools.partial(links.with_extra_args(tx).update, **extra)
+    update = functools.partial(wrapping.with_extra_args(tx).update, **extra)
     try:
         reasons = bare.shortcomings(update, arguments)
-    except links.LossScaleError:
+    except wrapping.LossScaleError:
         return dict.fromkeys(Flat.of(arguments[2]).paths, f"to take loss_scale, {_WRAP}")
     return {path: f"{reason}, unless you {_WRAP}" for path, reason in reasons.items()}
 

@@ -1,4 +1,4 @@
-"""Compiles a train step, and says how much memory it takes on the card and on the host."""
+"""Compiles a train step, and says how much memory it takes on the device and on the host."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _CLOSED_OVER = (
 )
 _WITHOUT_KERNEL = (
     "This counts XLA's steps in place of the kernel's, which take a little less. A process can "
-    "compile the kernel for only one generation of cards, so use a new one for the exact figure."
+    "compile the kernel for only one generation of GPUs, so use a new one for the exact figure."
 )
 
 
@@ -98,7 +98,7 @@ def will_it_fit(step: Callable[..., Any], *args: Any, card: str | None = None) -
         step: Any train step. If it is jitted, it is counted with the arguments that it donates.
             Otherwise it is jitted with all of them donated. Bind keywords by ``functools.partial``.
         *args: Its arguments: arrays, or their shapes from ``jax.eval_shape``.
-        card: One NVIDIA card, which need not be in this machine: ``"T4"``, ``"L4"``,
+        card: One NVIDIA GPU, which need not be in this machine: ``"T4"``, ``"L4"``,
             ``"RTX 3090"``, ``"RTX 4090"``, ``"RTX 5090"``, ``"A100 40GB"``, ``"A100"`` (80 GB),
             ``"H100"`` or ``"H200"``. By default, the step is compiled for the devices at hand.
 

@@ -15,9 +15,9 @@ from quantopt._engine.owners import init_with_owners
 from quantopt._inspect import validity
 from quantopt._trees import Flat
 from quantopt.clipping import HISTORY, PercentileState
-from quantopt.migrate import links, plain, same_moments, wrappers
+from quantopt.migrate import parts, plain, same_moments, wrappers
 from quantopt.migrate.counts import Counts, is_counter, is_optimizer, with_count
-from quantopt.migrate.links import MOMENTS, Shapes
+from quantopt.migrate.parts import MOMENTS, Shapes
 from quantopt.migrate.state_dicts import Rearrange, SavedState
 from quantopt.state import UpdateTraceState, saturated
 
@@ -80,7 +80,7 @@ def convert_state(
     return jax.tree.map(converter.to_field, fresh, floats, is_leaf=is_field)
 
 
-def _is_link(node: Any) -> bool:
+def _is_part(node: Any) -> bool:
     return type(node) not in (tuple, list)
 
 
@@ -92,65 +92,65 @@ class _Converter:
     def _owner(self, new: Any) -> FusedOptimizer | None:
         return self._owners[id(new.format)] if is_ours(new) else None
 
-    def _written(self, new: Any, read: links.Moments) -> Any:
-        return links.written(new, read, self._shapes, self._owner(new))
+    def _written(self, new: Any, read: parts.Moments) -> Any:
+        return parts.written(new, read, self._shapes, self._owner(new))
 
     def from_chain(self, old: Any, fresh: Any) -> Any:
-        """Pairs the links of two chains, however each is nested."""
-        old_links = jax.tree.leaves(old, is_leaf=_is_link)
+        """Pairs the parts of two chains, however each is nested."""
+        old_parts = jax.tree.leaves(old, is_leaf=_is_part)
 
-        def added_round(new: Any) -> str | None:
+        def added_around(new: Any) -> str | None:
             """Returns the field with the inner state, if this is a wrapper that only tx has."""
-            is_added = not any(wrappers.are_alike(link, new) for link in old_links)
+            is_added = not any(wrappers.are_alike(part, new) for part in old_parts)
             return wrappers.INNER_FIELDS.get(type(new)) if is_added else None
 
         def opened(chain: Any) -> list[Any]:
             found = []
-            for new in jax.tree.leaves(chain, is_leaf=_is_link):
-                found += opened(getattr(new, name)) if (name := added_round(new)) else [new]
+            for new in jax.tree.leaves(chain, is_leaf=_is_part):
+                found += opened(getattr(new, name)) if (name := added_around(new)) else [new]
             return found
 
-        new_links = opened(fresh)
-        counts = Counts(old_links, new_links, self._count)
-        waiting = [x for x in old_links if jax.tree.leaves(x) and not is_counter(x)]
+        new_parts = opened(fresh)
+        counts = Counts(old_parts, new_parts, self._count)
+        unplaced = [x for x in old_parts if jax.tree.leaves(x) and not is_counter(x)]
 
         def fill(new: Any) -> Any:
-            if name := added_round(new):
-                inner = jax.tree.map(fill, getattr(new, name), is_leaf=_is_link)
+            if name := added_around(new):
+                inner = jax.tree.map(fill, getattr(new, name), is_leaf=_is_part)
                 return new._replace(**{name: inner})
             if is_counter(new):
                 return with_count(new, counts.for_counter())
             if not jax.tree.leaves(new):
                 return new
             names = MOMENTS.get(type(new))
-            for i, link in enumerate(waiting):
-                if names and MOMENTS.get(type(link)) == names:
-                    ends = _ends(old_links, link), _ends(new_links, new)
-                    moved = self._from_moments(waiting.pop(i), new, *ends)
-                    return with_count(moved, counts.for_moments(link))
-                if not names and wrappers.are_alike(link, new):
-                    return self._from_wrapper(waiting.pop(i), new)
+            for i, part in enumerate(unplaced):
+                if names and MOMENTS.get(type(part)) == names:
+                    ends = _ends(old_parts, part), _ends(new_parts, new)
+                    moved = self._from_moments(unplaced.pop(i), new, *ends)
+                    return with_count(moved, counts.for_moments(part))
+                if not names and wrappers.are_alike(part, new):
+                    return self._from_wrapper(unplaced.pop(i), new)
             if names:
                 raise ValueError(
                     f"tx keeps the moments {list(names)}, but the state has only "
-                    f"{[type(link).__name__ for link in old_links]}. Choose an optimizer of the "
+                    f"{[type(part).__name__ for part in old_parts]}. Choose an optimizer of the "
                     "same family, and keep the wrappers that the state has."
                 )
             return new
 
-        result = jax.tree.map(fill, fresh, is_leaf=_is_link)
-        if waiting:
+        result = jax.tree.map(fill, fresh, is_leaf=_is_part)
+        if unplaced:
             raise ValueError(
-                f"The state's {type(waiting[0]).__name__} has no place in tx and would be lost. "
+                f"The state's {type(unplaced[0]).__name__} has no place in tx and would be lost. "
                 "Give tx that transformation too, or pass only the part of the state to keep."
             )
         return result
 
     def _from_moments(self, old: Any, new: Any, old_ends: bool, new_ends: bool) -> Any:
         if type(old) is type(new) and not is_ours(new):
-            return links.refilled(old, new)
+            return parts.refilled(old, new)
         same_moments.check(old, new, self._owner(new), old_ends, new_ends)
-        return self._written(new, links.reader(old, new, self._shapes))
+        return self._written(new, parts.reader(old, new, self._shapes))
 
     def _from_wrapper(self, old: Any, new: Any) -> Any:
         """Copies a state that has no moments of its own, and converts the optimizers inside it."""
@@ -163,10 +163,10 @@ class _Converter:
                 return type(new)(*(self._from_field(*pair) for pair in pairs))
             if isinstance(new, dict) and old.keys() == new.keys():
                 return {key: self.from_chain(old[key], new[key]) for key in new}
-        return links.copied(old, new)
+        return parts.copied(old, new)
 
     def _from_field(self, name: str, old: Any, new: Any) -> Any:
-        if name in ("hyperparams", "hyperparams_states"):  # Twins differ in their extra arguments.
+        if name in ("hyperparams", "hyperparams_states"):  # Optax has other extra arguments.
             return {key: old.get(key, value) for key, value in new.items()}
         if isinstance(new, tuple) and name.endswith("state"):
             return self.from_chain(old, new)
@@ -193,7 +193,7 @@ class _Converter:
                 rings = map(saved.norm_history, self._shapes)
                 history = np.array([np.zeros(HISTORY) if r is None else r for r in rings])
                 if history.any():
-                    return PercentileState(*map(links.like, (saturated(count), history), new))
+                    return PercentileState(*map(parts.like, (saturated(count), history), new))
             # These come after the rate. PyTorch's RMSprop has another, and bitsandbytes' has none.
             is_optaxs = isinstance(new, optax.TraceState) and "square_avg" in saved.torch_keys
             if isinstance(new, UpdateTraceState) or is_optaxs:
@@ -201,7 +201,7 @@ class _Converter:
             if isinstance(new, optax.ScaleByRStdDevState) and saved.torch_keys:
                 flat = Flat.of(new.mu)
                 pairs = zip(*(saved.moments(p, ("mean", "nu")) for p in flat.paths), strict=True)
-                return links.refilled(type(new)(*(flat.rebuild(list(x)) for x in pairs)), new)
+                return parts.refilled(type(new)(*(flat.rebuild(list(x)) for x in pairs)), new)
             if names := MOMENTS.get(type(new)):
                 filled.append(new)
                 same_moments.check_pytorch(new, "max_exp_avg_sq" in saved.torch_keys)
@@ -226,9 +226,9 @@ class _Converter:
         return self._written(new, lambda path: [by_path[path]])
 
 
-def _ends(chain: list[Any], link: Any) -> bool:
-    """Whether a link comes last in its chain, after others."""
-    return len(chain) > 1 and link is chain[-1]
+def _ends(chain: list[Any], part: Any) -> bool:
+    """Whether a part comes last in its chain, after others."""
+    return len(chain) > 1 and part is chain[-1]
 
 
 def _is_converted(node: Any) -> bool:

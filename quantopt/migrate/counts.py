@@ -1,4 +1,4 @@
-"""Carries step counts from the links of one chain to those of another."""
+"""Carries step counts from the parts of one chain to those of another."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import optax
 
-from quantopt.migrate.links import MOMENTS, like
+from quantopt.migrate.parts import MOMENTS, like
 from quantopt.state import DescentState, saturated
 
 
@@ -37,26 +37,26 @@ def with_count(node: Any, count: Any) -> Any:
 
 
 class Counts:
-    """Hands out the step counts of an old chain's links to those of a new one, in order.
+    """Hands out the step counts of an old chain's parts to those of a new one, in order.
 
-    Optax counts a schedule's steps in a link of its own, and a quantopt optimizer has one count for
+    Optax counts a schedule's steps in a part of its own, and a quantopt optimizer has one count for
     its moments and its schedules.
     """
 
     def __init__(self, old: list[Any], new: list[Any], given: Any) -> None:
         self._old, self._given = old, given
-        counters = [_count_of(link) for link in old if is_counter(link)]
+        counters = [_count_of(part) for part in old if is_counter(part)]
         self._paired = counters if len(counters) == sum(map(is_counter, new)) else []
         self._latest = next(iter(self._from(0)), 0) if given is None else given
 
     def _from(self, start: int, stop: int | None = None) -> list[int]:
-        counts = (_count_of(link) for link in self._old[start:stop] if is_optimizer(link))
+        counts = (_count_of(part) for part in self._old[start:stop] if is_optimizer(part))
         return [int(count) for count in counts if count is not None]
 
     def for_moments(self, old: Any) -> Any:
-        """Returns the count of a link with moments, or else that of the schedule after it."""
-        start = next(i for i, link in enumerate(self._old) if link is old)
-        later = (i for i, link in enumerate(self._old) if i > start and type(link) in MOMENTS)
+        """Returns the count of a part with moments, or else that of the schedule after it."""
+        start = next(i for i, part in enumerate(self._old) if part is old)
+        later = (i for i, part in enumerate(self._old) if i > start and type(part) in MOMENTS)
         counts = self._from(start, next(later, None))
         if self._given is None and counts:
             if len(set(counts)) > 1 and not self._paired:
@@ -69,5 +69,5 @@ class Counts:
         return self._latest
 
     def for_counter(self) -> Any:
-        """Returns the count of the next link that has nothing else."""
+        """Returns the count of the next part that has nothing else."""
         return self._paired.pop(0) if self._paired and self._given is None else self._latest

@@ -11,7 +11,7 @@ import optax
 from quantopt._engine.moments import is_ours
 from quantopt._engine.optax_states import optax_class
 from quantopt._engine.optimizer import FusedOptimizer
-from quantopt.migrate.links import RULES
+from quantopt.migrate.parts import RULES
 from quantopt.ops import rules
 from quantopt.state import UpdateTraceState, Variant, variant_of
 
@@ -29,10 +29,10 @@ def check(old: Any, new: Any, owner: FusedOptimizer | None, old_ends: bool, new_
     """Raises if ``new`` would misread the moments of ``old``.
 
     Args:
-        old: One link of the state that is being converted.
-        new: The link of a fresh state that has the same fields.
+        old: One part of the state that is being converted.
+        new: The part of a fresh state that has the same fields.
         owner: The optimizer that made ``new``, if it is one of ours.
-        old_ends: ``old`` comes last in its chain, after other links.
+        old_ends: ``old`` comes last in its chain, after other parts.
         new_ends: So does ``new``.
     """
     if not is_ours(old):

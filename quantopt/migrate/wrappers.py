@@ -11,8 +11,8 @@ import optax
 from quantopt._engine.moments import decoded, is_ours
 from quantopt._engine.optax_states import optax_class
 from quantopt._trees import Flat
-from quantopt.migrate import links
-from quantopt.migrate.links import Shapes
+from quantopt.migrate import parts
+from quantopt.migrate.parts import Shapes
 from quantopt.ops import paging
 from quantopt.state import saturated
 from quantopt.training.accumulation import AccumulateState, WeightedAccumulateState
@@ -40,33 +40,33 @@ def with_own_fields(old: Any, new: Any, shapes: Shapes) -> Any:
     if isinstance(new, _ACCUMULATORS):
         return _with_accumulator(old, new, shapes)
     inner = INNER_FIELDS[type(new)]
-    filled = links.refilled(old._replace(**{inner: ()}), new._replace(**{inner: ()}))
+    filled = parts.refilled(old._replace(**{inner: ()}), new._replace(**{inner: ()}))
     return filled._replace(**{inner: getattr(new, inner)})
 
 
 def _with_accumulator(old: Any, new: Any, shapes: Shapes) -> Any:
-    new = new._replace(gradient_step=links.like(saturated(old.gradient_step), new.gradient_step))
+    new = new._replace(gradient_step=parts.like(saturated(old.gradient_step), new.gradient_step))
     if Flat.of(old.skip_state).paths == Flat.of(new.skip_state).paths:
-        new = new._replace(skip_state=links.refilled(old.skip_state, new.skip_state))
+        new = new._replace(skip_state=parts.refilled(old.skip_state, new.skip_state))
     if not getattr(old, "all_finite", True):  # These codes would make no step, so none is lost.
         return new
     weight = getattr(old, "total_weight", old.mini_step)
     if isinstance(new, WeightedAccumulateState):
-        new = new._replace(total_weight=links.like(weight, new.total_weight))
+        new = new._replace(total_weight=parts.like(weight, new.total_weight))
     elif not weight:  # Without weights, empty micro-batches would count as gradients of zero.
         return new
     if not old.mini_step:  # Just after a step, the sum is stale.
         return new
-    new = new._replace(mini_step=links.like(old.mini_step, new.mini_step))
+    new = new._replace(mini_step=parts.like(old.mini_step, new.mini_step))
     sums = decoded(old.acc_grads, shapes).mu if is_ours(old.acc_grads) else old.acc_grads
     if not is_ours(new.acc_grads):
-        return new._replace(acc_grads=links.refilled(sums, new.acc_grads))
+        return new._replace(acc_grads=parts.refilled(sums, new.acc_grads))
     fix = "Convert the state of these parameters."
     by_path = Flat.of(new.acc_grads.mu).match(sums, "params", "the accumulator", fix).by_path()
     finite = all(jnp.isfinite(paging.to_device(x)).all() for x in jax.tree.leaves(sums))
     return new._replace(
-        acc_grads=links.written(new.acc_grads, lambda path: [by_path[path]], shapes),
-        all_finite=links.like(finite, new.all_finite),
+        acc_grads=parts.written(new.acc_grads, lambda path: [by_path[path]], shapes),
+        all_finite=parts.like(finite, new.all_finite),
     )
 
 

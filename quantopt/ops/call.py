@@ -204,7 +204,7 @@ def _lower(platform: str | None, ctx: Any, *values: Any, call: _KernelCall) -> A
             return choice.backend.step(call.spec, x, target)
 
         kernel: Any = one_example
-        for _ in range(call.batch):  # In a Pallas kernel the examples take turns.
+        for _ in range(call.batch):  # In a Pallas kernel the examples run one by one.
             in_turn = functools.partial(jax.lax.map, kernel)
             kernel = in_turn if choice.backend.name == "pallas" else jax.vmap(kernel)
         return kernel(x)

@@ -1,6 +1,6 @@
 """Cuts a large array along its first axis, in a way that XLA can copy to the host and back.
 
-A slice of host memory is a plain, asynchronous copy only inside a loop of two turns or more.
+A slice of host memory is a plain, asynchronous copy only inside a loop of two iterations or more.
 """
 
 from __future__ import annotations
@@ -31,11 +31,11 @@ def rows_in_chunk(shape: Shape) -> int | None:
 
 
 def sweep(
-    turn: Callable[[_Carry, Any, int], _Carry], carry: _Carry, length: int, rows: int
+    iteration: Callable[[_Carry, Any, int], _Carry], carry: _Carry, length: int, rows: int
 ) -> _Carry:
-    """Calls ``turn(carry, start, rows)`` for each chunk of an axis of this length."""
+    """Calls ``iteration(carry, start, rows)`` for each chunk of an axis of this length."""
     chunks, rest = divmod(length, rows)
-    carry = lax.fori_loop(0, chunks, lambda i, carry: turn(carry, i * rows, rows), carry)
+    carry = lax.fori_loop(0, chunks, lambda i, carry: iteration(carry, i * rows, rows), carry)
     if not rest:
         return carry
-    return lax.fori_loop(0, rest, lambda i, carry: turn(carry, chunks * rows + i, 1), carry)
+    return lax.fori_loop(0, rest, lambda i, carry: iteration(carry, chunks * rows + i, 1), carry)

@@ -48,7 +48,7 @@ def barrier(arrays: _Result) -> _Result:
 
 
 def hold_back(arrays: _Result, earlier: Any) -> _Result:
-    """On an accelerator, keeps what reads ``arrays`` waiting until the tree ``earlier`` exists."""
+    """On an accelerator, makes whatever reads ``arrays`` depend on the tree ``earlier`` too."""
     return arrays if is_for_cpu() or not jax.tree.leaves(earlier) else barrier((arrays, earlier))[0]
 
 

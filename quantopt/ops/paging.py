@@ -21,9 +21,9 @@ Space = jax.memory.Space
 HOST_KIND = "pinned_host"  # The memory kind of a sharding in Space.Host.
 
 PAGING_OPTIONS: dict[str, Any] = {
-    # Without it, cards before the H100 overlap no copy with their other work.
+    # Without it, GPUs before the H100 overlap no copy with their other work.
     "xla_gpu_enable_latency_hiding_scheduler": True,
-    # This pass counts host memory against the card's, and so recomputes for nothing.
+    # This pass counts host memory against the GPU's, and so recomputes for nothing.
     "xla_disable_hlo_passes": "rematerialization",
 }
 
@@ -37,7 +37,7 @@ _NOT_ON_HOST = (
 
 
 def is_paged(array: Any) -> bool:
-    """Whether an array of paged state rests on the host. Floats do only beside an accelerator."""
+    """Whether an array of paged state goes to the host. With no accelerator, floats do not."""
     if array.dtype == jnp.uint32:  # Metadata goes with its codes.
         return True
     coded = jnp.issubdtype(array.dtype, jnp.integer)
@@ -133,7 +133,7 @@ def with_part(arrays: Any, parts: Any, start: Any, axis: int = 0) -> Any:
 
 
 def warn_if_left_on_device(x: Operands) -> None:
-    """Warns if traced state that should rest on the host does not, since ``jit`` keeps it so."""
+    """Warns if traced state that should be on the host is not, since ``jit`` keeps it so."""
     if not x.moments or not isinstance(first := x.moments[0], jax.core.Tracer):
         return
     if not is_for_cpu() and is_paged(first) and not is_on_host(first):
@@ -141,7 +141,7 @@ def warn_if_left_on_device(x: Operands) -> None:
 
 
 class Pager:
-    """Keeps only a few leaves' state on the device at once, by making each wait for another."""
+    """Keeps only a few leaves' state on the device at once, by ordering their steps."""
 
     def __init__(self) -> None:
         self._sent: collections.deque[Any] = collections.deque(maxlen=_IN_FLIGHT)

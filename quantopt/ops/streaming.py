@@ -43,7 +43,7 @@ def held_by(x: Operands) -> Stepped:
 
 
 def on_part(whole: Operands, part: Stepped, grad: Any, start: Any) -> Operands:
-    """Returns the operands for a slice of a leaf. Its weights get the draws that they would have.
+    """Returns the operands for a slice of a leaf, with the random bits that it has in the whole.
 
     Args:
         whole: The leaf's operands, of which only the scalars are read.
@@ -100,7 +100,7 @@ def _may_be_split_by_rows(x: Operands) -> bool:
 
 
 def _in_a_loop(step: Any, x: Operands, rows: int | None, skippable: bool) -> Stepped:
-    """A skipped step makes no turn of the loop, so it moves nothing."""
+    """A skipped step makes no iteration of the loop, so it moves nothing."""
     shape = _shape(x)
     row = np.uint32(math.prod(shape[1:]) % 2**32)
 
@@ -111,7 +111,7 @@ def _in_a_loop(step: Any, x: Operands, rows: int | None, skippable: bool) -> Ste
         part, grad = paging.part_of(arrays, start, length) if length else paging.to_device(arrays)
         return on_part(x, part, grad, jnp.uint32(start) * row)
 
-    def turn(new: Stepped, start: Any, length: int | None) -> Stepped:
+    def iteration(new: Stepped, start: Any, length: int | None) -> Stepped:
         part = step(read(new, start, length))
         arrays, parts = (each._replace(squares=None, finite=None) for each in (new, part))
         if length is None:
@@ -122,9 +122,13 @@ def _in_a_loop(step: Any, x: Operands, rows: int | None, skippable: bool) -> Ste
         )
 
     def sweep(new: Stepped) -> Stepped:
-        return turn(new, 0, None) if rows is None else chunks.sweep(turn, new, shape[0], rows)
+        return (
+            iteration(new, 0, None)
+            if rows is None
+            else chunks.sweep(iteration, new, shape[0], rows)
+        )
 
-    new = _before_any_turn(x, lambda: step(read(held_by(x), 0, rows)))
+    new = _before_any_iteration(x, lambda: step(read(held_by(x), 0, rows)))
     if not skippable:
         return sweep(new)
     # A branch would copy the arrays, and the sweep's own length must be known.
@@ -137,9 +141,9 @@ def _overwritten(new: Stepped) -> dict[str, Any]:
     return {name: getattr(new, name) for name in names if getattr(new, name) is not None}
 
 
-def _before_any_turn(x: Operands, one_turn: Callable[[], Stepped]) -> Stepped:
+def _before_any_iteration(x: Operands, one_iteration: Callable[[], Stepped]) -> Stepped:
     """Returns the results of a step that is skipped: the old arrays, and updates of zero."""
-    jaxpr, results = jax.make_jaxpr(one_turn, return_shape=True)()
+    jaxpr, results = jax.make_jaxpr(one_iteration, return_shape=True)()
     types = jax.tree.unflatten(jax.tree.structure(results), jaxpr.out_avals)
 
     def zeros(aval: Any, shape: Shape) -> Any:

@@ -128,12 +128,12 @@ class AdamOptions:
         rule = rules.Adam(
             bool(self.belief), bool(self.amsgrad), not (self.nesterov or self.rectify)
         )
-        twin = optax.ScaleByBeliefState if self.belief else optax.ScaleByAdamState
+        optax_state = optax.ScaleByBeliefState if self.belief else optax.ScaleByAdamState
         if self.amsgrad:  # Optax's maximum is of corrected moments.
-            twin = optax.ScaleByAmsgradState if self.corrected_max else None
+            optax_state = optax.ScaleByAmsgradState if self.corrected_max else None
         variant = Variant(Variant.ADAM + rule.belief + 2 * (rule.amsgrad and self.corrected_max))
         return FusedOptimizer(
-            rule, self.scalars, storage, backend, optax_state=twin, variant=variant
+            rule, self.scalars, storage, backend, optax_state=optax_state, variant=variant
         )
 
 

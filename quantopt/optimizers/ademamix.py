@@ -83,8 +83,8 @@ def ademamix(
         )
 
     storage = Storage(codec, mu_dtype, paged=paged, shardings=shardings)
-    twin = optax.contrib.ScaleByAdemamixState
-    direction = FusedOptimizer(rules.Ademamix(), scalars, storage, backend, optax_state=twin)
+    optax_state = optax.contrib.ScaleByAdemamixState
+    direction = FusedOptimizer(rules.Ademamix(), scalars, storage, backend, optax_state=optax_state)
     return with_scaling(direction, rate_and_decay(learning_rate, weight_decay, mask), rounding)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from quantopt._engine import checks, links
+from quantopt._engine import checks, wrapping
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.placement import Shardings
 from quantopt._engine.storage import Codec, Storage
@@ -136,4 +136,4 @@ def scale_by_lion(
         blends, state = blend.update(updates, state, params, **extra)
         return jax.tree.map(squash, blends), state
 
-    return links.link("scale_by_lion", blend.init, update)
+    return wrapping.transformation("scale_by_lion", blend.init, update)

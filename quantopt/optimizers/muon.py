@@ -48,8 +48,8 @@ def _momentum(
         g_weight = (1 - b) / bias_correction(b, t) if nesterov else 0.0
         return rules.Average.Scalars(m_weight * b, m_weight * (1 - b) + g_weight, b, 1 - b)
 
-    twin = optax.contrib.MuonState
-    fused = FusedOptimizer(rules.Average(), scalars, storage, backend, optax_state=twin)
+    optax_state = optax.contrib.MuonState
+    fused = FusedOptimizer(rules.Average(), scalars, storage, backend, optax_state=optax_state)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         # Without the parameters, a float16 gradient gives float32, where it cannot underflow.

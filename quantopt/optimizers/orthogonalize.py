@@ -24,7 +24,7 @@ from quantopt.ops.sharding import names_by_axis
 
 @dataclasses.dataclass(frozen=True)
 class Orthogonalizer:
-    """The arguments of :func:`~quantopt.muon` that turn a momentum into a direction."""
+    """The arguments of :func:`~quantopt.muon` that iteration a momentum into a direction."""
 
     ns_coeffs: Any
     ns_steps: int
@@ -59,9 +59,9 @@ class Orthogonalizer:
         scale: Any = math.sqrt(max(1, fan_out / max(fan_in, 1)))
         if self.consistent_rms is not None:
             scale = math.sqrt(max(fan_in, fan_out)) * self.consistent_rms
-        # Each turn takes one matrix from each part of a stack that a device may hold.
+        # Each iteration takes one matrix from each part of a stack that a device may hold.
         parts = [n if a in inputs + outputs else _parts(x, a) for a, n in enumerate(x.shape)]
-        turns = [n // max(part, 1) for n, part in zip(x.shape, parts, strict=True)]
+        iterations = [n // max(part, 1) for n, part in zip(x.shape, parts, strict=True)]
 
         # Optax would merge the stack's axes, and a split one would have to be gathered for that.
         own = sorted(inputs + outputs)
@@ -70,9 +70,9 @@ class Orthogonalizer:
         for axis in sorted(set(range(x.ndim)) - set(own)):
             each_matrix = jax.vmap(each_matrix, axis, axis)
 
-        def turn(i: jax.Array | int, carry: tuple[jax.Array, jax.Array]) -> Any:
+        def iteration(i: jax.Array | int, carry: tuple[jax.Array, jax.Array]) -> Any:
             whole, product = carry
-            start = _interleaved([0] * x.ndim, jnp.unravel_index(i, turns))
+            start = _interleaved([0] * x.ndim, jnp.unravel_index(i, iterations))
             old = lax.dynamic_slice(whole, start, _interleaved(parts, [1] * x.ndim))
             old = lax.squeeze(old, inner).astype(product.dtype)
             new = each_matrix(old)
@@ -83,11 +83,13 @@ class Orthogonalizer:
         inner, placed = range(1, 2 * x.ndim, 2), jax.typeof(x).sharding
         split = placed.update(spec=jax.P(*_interleaved(placed.spec, [None] * x.ndim)))
         carry = (
-            _reshaped(x, _interleaved(parts, turns), split),
+            _reshaped(x, _interleaved(parts, iterations), split),
             jnp.zeros((), jnp.promote_types(x.dtype, jnp.float32)),
         )
-        count = math.prod(turns)
-        whole, product = turn(0, carry) if count == 1 else lax.fori_loop(0, count, turn, carry)
+        count = math.prod(iterations)
+        whole, product = (
+            iteration(0, carry) if count == 1 else lax.fori_loop(0, count, iteration, carry)
+        )
         x = _reshaped(whole, x.shape, placed)
         return gradients.scale(x, product) if self.adaptive else x
 

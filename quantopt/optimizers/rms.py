@@ -69,8 +69,12 @@ class RmsOptions:
         if self.centered:
             stages = self._centered(scaling, storage, backend)
         else:
-            twin = optax_class(CORRECTED_RMS_STATE if self.bias_correction else "ScaleByRmsState")
-            fused = FusedOptimizer(rules.Rms(), self._scalars, storage, backend, scaling, twin)
+            optax_state = optax_class(
+                CORRECTED_RMS_STATE if self.bias_correction else "ScaleByRmsState"
+            )
+            fused = FusedOptimizer(
+                rules.Rms(), self._scalars, storage, backend, scaling, optax_state
+            )
             stages = [fused]
         if self.momentum is not None:
             stages.append(momentum_of_updates(self.momentum, self.nesterov, storage, backend))
@@ -151,8 +155,8 @@ def adagrad_direction(
     """Returns Adagrad's direction, with ``eps_root`` under the root and ``eps`` outside it."""
     checks.non_negative(initial_accumulator_value=initial)
     scalars = rules.Rms.Scalars(1.0, 1.0, 1.0, eps_root, eps, initial)
-    rule, twin = rules.Rms(adagrad=True), optax.ScaleByRssState
-    return FusedOptimizer(rule, lambda _: scalars, storage, backend, optax_state=twin)
+    rule, optax_state = rules.Rms(adagrad=True), optax.ScaleByRssState
+    return FusedOptimizer(rule, lambda _: scalars, storage, backend, optax_state=optax_state)
 
 
 @optimizer(

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import optax
 from jax.typing import ArrayLike
 
-from quantopt._engine import checks, links
+from quantopt._engine import checks, wrapping
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.scalars import RateAndDecay
 from quantopt._engine.storage import FLOAT, Storage
@@ -32,7 +32,7 @@ def without_rate(
 ) -> optax.GradientTransformationExtraArgs:
     """Returns a rule's direction by itself, as the transformation that is called ``name``."""
     direction = dataclasses.replace(direction, rounds=_is_stochastic(rounding), lands=False)
-    return links.link(name, direction.init, direction.update)
+    return wrapping.transformation(name, direction.init, direction.update)
 
 
 def in_stages(*stages: Stage, rounding: RoundingName) -> optax.GradientTransformationExtraArgs:
@@ -51,7 +51,7 @@ def in_stages(*stages: Stage, rounding: RoundingName) -> optax.GradientTransform
             )
         return chained.update(updates, state, params)
 
-    return links.link("optimizer", chained.init, update)
+    return wrapping.transformation("optimizer", chained.init, update)
 
 
 def with_scaling(

@@ -13,9 +13,9 @@ from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
 from quantopt._engine import checks
-from quantopt._engine.links import match_params
 from quantopt._engine.placement import Shardings
 from quantopt._engine.storage import Codec, Storage
+from quantopt._engine.wrapping import match_params
 from quantopt._fusion import gradients
 from quantopt._trees import Mask, as_float_array, mask_leaves
 from quantopt.ops.backends.base import BackendName

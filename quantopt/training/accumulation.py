@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from quantopt._engine import checks, links, placement
+from quantopt._engine import checks, placement, wrapping
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.storage import CONVERT, FLOAT, Codec, Storage
 from quantopt._fusion import gradients, skipping
@@ -106,7 +106,7 @@ def accumulate(
     The updates are zero until ``k`` micro-batches are in. Then ``tx`` steps on their mean. Until
     then quantopt's kernels are told to skip, so they stay in place, and the rest of ``tx`` runs and
     has its results thrown away. A ``tx`` with no such kernel, with side effects or with matrix
-    products, as Muon has, runs only when a step is due. A ``loss_scale`` is taken off each
+    products, as Muon has, runs only at the end of a window. A ``loss_scale`` is taken off each
     micro-batch, so it may change freely.
 
     ``update(..., flush=True)`` ends the window early, as at the end of an epoch. It may be traced.
@@ -145,7 +145,7 @@ def accumulate(
     if not callable(every_k_schedule):
         checks.whole(every_k_schedule=every_k_schedule)
         checks.positive(every_k_schedule=every_k_schedule)
-    tx = links.with_extra_args(tx)
+    tx = wrapping.with_extra_args(tx)
     storage = Storage(codec, accumulator_dtype, "accumulator_dtype", paged)
     should_skip = should_skip_update_fn or (lambda *_: (False, ()))
 
@@ -228,19 +228,19 @@ def accumulate(
         k: Any = every_k_schedule
         k = k(state.gradient_step) if callable(k) else k
         ends = flush | ((state.mini_step + 1 >= k) & ~skipped)
-        due = ends & (total_weight != 0) & jnp.logical_not(dropped)
+        steps = ends & (total_weight != 0) & jnp.logical_not(dropped)
         extra = {key: value for key, value in extra.items() if key not in ("weight", "flush")}
         extra |= _for_nested(state.inner_opt_state, total_weight, flush)
         arguments = total, state.inner_opt_state, params
         traced = TracedUpdate.of(loss_scale.keeping_dtypes(tx, extra), *arguments)
         plan = find(traced, skipping.suits_kernels(traced, often=True), scale is not None)
-        updates, inner = skipping.unless(~due, plan, state, narrow=updates)
+        updates, inner = skipping.unless(~steps, plan, state, narrow=updates)
         if weighted:
             state = state._replace(total_weight=jnp.where(ends, 0, total_weight))
         return updates, state._replace(
             mini_step=jnp.where(ends, 0, jnp.where(skipped, state.mini_step, state.mini_step + 1)),
             gradient_step=jnp.where(
-                due, optax.safe_increment(state.gradient_step), state.gradient_step
+                steps, optax.safe_increment(state.gradient_step), state.gradient_step
             ),
             inner_opt_state=inner,
             skip_state=skip_state,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from quantopt._engine import checks, links
+from quantopt._engine import checks, wrapping
 from quantopt._engine.moments import our_states
 from quantopt._engine.optimizer import FusedOptimizer
 from quantopt._engine.storage import FLOAT, Codec, Storage
@@ -76,7 +76,7 @@ def ema_weights(
         tx: Any transformation.
         decay: Share of the average carried to the next step, a number or a schedule.
         codec: Only ``"float32"``. Codes would be rounded at every step, and a slow average would
-            gather more of that noise than it takes out of the weights.
+            accumulate more of that noise than it takes out of the weights.
         paged: Keep the average in pinned host memory, as for an optimizer's moments.
 
     Examples:
@@ -93,7 +93,7 @@ def ema_weights(
             "rounding of its last 1 / (1 - decay) steps, so in codes it is no better than the "
             "weights themselves. Leave codec out, and pass paged=True to spare device memory."
         )
-    tx, storage = links.with_extra_args(tx), Storage(FLOAT, paged=paged)
+    tx, storage = wrapping.with_extra_args(tx), Storage(FLOAT, paged=paged)
 
     def kernel(kept: Any = 0.0) -> FusedOptimizer:
         scalars = rules.Average.Scalars(0.0, 0.0, kept, 1 - kept)
@@ -108,7 +108,7 @@ def ema_weights(
     def update(
         updates: optax.Updates, state: WeightAverageState, params: Any = None, **extra: Any
     ) -> tuple[optax.Updates, WeightAverageState]:
-        links.require_params("ema_weights", params)
+        wrapping.require_params("ema_weights", params)
         _check(state, params)
         kept, old = state.pending_decay, float_average(state.count, state.average)
         new: Any = kernel(kept).step(_floats_only(params), old, None, skip=kept == 1)[1]
@@ -120,7 +120,7 @@ def ema_weights(
         count = jnp.where(stepped, optax.safe_increment(state.count), state.count)
         return updates, WeightAverageState(inner, new.mu, pending, count)
 
-    return links.named("ema_weights", init, update)
+    return wrapping.named("ema_weights", init, update)
 
 
 def _after(averages: Any, grads: optax.Updates) -> optax.Updates:

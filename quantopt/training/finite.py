@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from quantopt._engine import checks, links
+from quantopt._engine import checks, wrapping
 from quantopt._fusion import skipping
 from quantopt._fusion.gradients import all_finite
 from quantopt._fusion.plan import find
@@ -53,7 +53,7 @@ def apply_if_finite(
     """
     checks.transformation("inner", inner)
     checks.non_negative(max_consecutive_errors=max_consecutive_errors)
-    inner = links.with_extra_args(inner)
+    inner = wrapping.with_extra_args(inner)
 
     def update(
         updates: optax.Updates, state: optax.ApplyIfFiniteState, params: Any = None, **extra: Any
@@ -76,4 +76,4 @@ def apply_if_finite(
         return updates, optax.ApplyIfFiniteState(in_a_row, good, total, new)
 
     init = optax.apply_if_finite(inner, max_consecutive_errors).init
-    return links.link("apply_if_finite", init, update)
+    return wrapping.transformation("apply_if_finite", init, update)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import optax
 
-from quantopt._engine import checks, links
+from quantopt._engine import checks, wrapping
 from quantopt._fusion import origins
 from quantopt._fusion.emit import emission
 from quantopt._fusion.plan import Plan, find
@@ -47,9 +47,9 @@ def in_place(tx: optax.GradientTransformation) -> optax.GradientTransformationEx
     def update(
         updates: optax.Updates, state: optax.OptState, params: Any = None, **extra: Any
     ) -> tuple[optax.Updates, optax.OptState]:
-        links.require_params("in_place", params)
+        wrapping.require_params("in_place", params)
         if _changes_nothing((updates, state, params), extra):
-            return links.with_extra_args(tx).update(updates, state, params, **extra)
+            return wrapping.with_extra_args(tx).update(updates, state, params, **extra)
         plan = plan_of(tx, (updates, state, params), extra)
         emitted = emission(plan, usual_results(*plan.traced.inputs))
         return emitted.as_updates(emitted.outputs(), updates if plan.unscaled else None)
@@ -83,7 +83,7 @@ def apply_gradients(
     if params is None:
         raise ValueError("apply_gradients needs the parameters, but params is None.")
     if _changes_nothing((grads, state, params), extra):
-        updates, state = links.with_extra_args(tx).update(grads, state, params, **extra)
+        updates, state = wrapping.with_extra_args(tx).update(grads, state, params, **extra)
         return apply_updates(params, updates), state
     with origins.scope("apply_gradients"):
         return emission(
@@ -96,7 +96,7 @@ def plan_of(
 ) -> Plan:
     """Traces and plans ``tx.update`` on the gradients, the state and the parameters."""
     scale, others = extra.get("loss_scale"), {k: v for k, v in extra.items() if k != "loss_scale"}
-    update = loss_scale.on_true_gradients(links.with_extra_args(tx), scale, others)
+    update = loss_scale.on_true_gradients(wrapping.with_extra_args(tx), scale, others)
     return find(
         TracedUpdate.of(update, *arguments, totals_of), unscaled=scale is not None, is_whole=True
     )

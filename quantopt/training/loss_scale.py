@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import KeyPath
 
-from quantopt._engine import checks, links, placement
+from quantopt._engine import checks, placement, wrapping
 from quantopt._engine.moments import widened
 from quantopt._fusion import gradients, origins
 from quantopt._fusion.traced import UpdateFunction
@@ -75,15 +75,15 @@ def _check_is_first(name: str) -> None:
         # A chain collects the states of the transformations that it has run.
         is_later = caller.endswith("chain") and frame.f_locals.get("new_state", True)
         if is_later or caller == "optax.MultiSteps":
-            raise links.LossScaleError(
+            raise wrapping.LossScaleError(
                 f"loss_scale reached quantopt's {name}, but {caller} has already worked on the "
                 "scaled gradients. Wrap the whole chain in quantopt.in_place."
             )
 
 
-def wrapper(name: str, init: Any, update: links.Update) -> optax.GradientTransformationExtraArgs:
-    """Like ``links.link``, for an ``update`` that takes ``loss_scale`` off for all inside it."""
-    update = links.before_rounding(name, update)
+def wrapper(name: str, init: Any, update: wrapping.Update) -> optax.GradientTransformationExtraArgs:
+    """Returns a transformation whose ``update`` takes ``loss_scale`` off for all inside it."""
+    update = wrapping.before_rounding(name, update)
 
     def once(
         updates: optax.Updates, state: optax.OptState, params: Any = None, **extra: Any

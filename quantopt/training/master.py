@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import KeyPath
 
-from quantopt._engine import links, placement
+from quantopt._engine import placement, wrapping
 from quantopt._fusion.rounding import Rounder, Rounding
 from quantopt._trees import Flat, leaf_name
 from quantopt.rounding import is_half
@@ -57,7 +57,7 @@ def _step_leaf(
 def _update(
     updates: optax.Updates, state: MasterWeightsState, params: Any = None, **extra: Any
 ) -> tuple[optax.Updates, MasterWeightsState]:
-    flat, leaves = links.match_params("master_weights", updates, params)
+    flat, leaves = wrapping.match_params("master_weights", updates, params)
     old = flat.match(state.correction, "the updates", "the state", "Call init on these weights.")
     step = functools.partial(_step_leaf, count=state.steps, rounder=Rounder())
     pairs = list(map(step, flat.paths, flat.leaves, leaves, old.leaves))
@@ -82,4 +82,4 @@ def master_weights() -> optax.GradientTransformationExtraArgs:
         >>> float(params.min()), float(params.max())
         (0.99609375, 0.99609375)
     """
-    return links.named("master_weights", _init, _update)
+    return wrapping.named("master_weights", _init, _update)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from quantopt._engine import checks, links
+from quantopt._engine import checks, wrapping
 from quantopt._fusion import skipping
 from quantopt._fusion.plan import find
 from quantopt._fusion.traced import TracedUpdate
@@ -52,7 +52,7 @@ def one_for_each_step(
         plan = find(traced, skipping.suits_kernels(traced, often=False))
         return skipping.unless(weight == 0, plan, state)
 
-    skippable = links.link("weighted step", tx.init, unless_empty)
+    skippable = wrapping.transformation("weighted step", tx.init, unless_empty)
 
     def update(
         updates: optax.Updates, state: optax.OptState, params: Any = None, **extra: Any

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import optax
 
-from quantopt._engine import checks, links
+from quantopt._engine import checks, wrapping
 from quantopt._engine.moments import (
     decode_fields,
     is_field,
@@ -64,7 +64,7 @@ def quantize_state(
     kinds, storage = _with_known(fields or {}), Storage(codec, paged=paged)
     if codec == FLOAT:
         raise ValueError("codec='float32' would quantize nothing. Use tx as it is.")
-    tx = links.with_extra_args(tx)
+    tx = wrapping.with_extra_args(tx)
     stores = {
         signed: FusedOptimizer(
             rules.Store(signed), lambda _: (), storage, "auto", only_moments=True
@@ -112,7 +112,7 @@ def quantize_state(
 
         return updates, jax.tree.map(encode, state, floats, is_leaf=is_ours)
 
-    return links.link("quantize_state", init, update)
+    return wrapping.transformation("quantize_state", init, update)
 
 
 def _with_known(fields: Fields) -> Fields:

@@ -25,7 +25,7 @@ _OLD_CARDS = {
 }
 
 GPU_KERNEL = "mosaic_gpu" if jax.__version_info__ >= (0, 11) else "triton"
-"""The one that serves this JAX. Before 0.11, Mosaic GPU aborts on cards older than an H100."""
+"""The one that serves this JAX. Before 0.11, Mosaic GPU aborts on GPUs older than an H100."""
 
 
 def _interpreted() -> str:
@@ -43,7 +43,7 @@ class Target:
     Attributes:
         platform: ``"cpu"``, ``"cuda"``, ``"rocm"``, ``"tpu"`` or another of JAX's.
         kind: The device's name, if it is known.
-        capability: A CUDA card's compute capability. An unknown card is taken to be recent.
+        capability: A CUDA GPU's compute capability. An unknown GPU is taken to be recent.
         isa: The instruction set that the C++ kernel must use, or ``""`` for the best.
         interpret: The Pallas kernel to run in its interpreter, or ``""`` for none.
     """

@@ -34,7 +34,7 @@ _SPLITS_ALIASES = (0, 11, 1) <= jax.__version_info__ < (0, 12, 1)
 
 def _problem(spec: StepSpec, x: Operands, target: Target) -> str | None:
     if target.capability < (7, 5):  # A compiler that lacks an instruction aborts the process.
-        return f"the GPU kernel needs a T4 or a later card, and this is a {target.kind}"
+        return f"the GPU kernel needs a T4 or a later GPU, and this is a {target.kind}"
     # Blocks are numbered in int32, and so are the values of a tile, from its first segment on.
     if max(x.tiling.blocks, 2 * x.tiling.segment) >= 2**31 - _THREADS * MAX_BLOCK:
         return f"Mosaic GPU cannot address a shard of shape {x.grad.shape}"
@@ -233,7 +233,7 @@ BACKEND = Backend(
     name="pallas",
     kernel="mosaic_gpu",
     platform="cuda",
-    summary="Mosaic GPU has a kernel for this card",
+    summary="Mosaic GPU has a kernel for this GPU",
     step=step,
     problem=_problem,
     declines=float_state,

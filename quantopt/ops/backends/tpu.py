@@ -155,7 +155,7 @@ def _kernel(spec: StepSpec, windows: Windows, tree: Any, *refs: Any) -> None:
     new, scratch = spec.results(old, refs[tree.num_leaves : -1]), refs[-1]
     scalars = [old.scalars[i] for i in range(old.scalars.shape[0])]
     first_row = pl.program_id(0) * windows.rows + pl.program_id(1) * LANES
-    turn = pl.program_id(2)
+    iteration = pl.program_id(2)
     x = old._replace(
         step_count=old.step_count[0].astype(jnp.uint32),
         seed=None if old.seed is None else old.seed[0].astype(jnp.uint32),
@@ -167,17 +167,17 @@ def _kernel(spec: StepSpec, windows: Windows, tree: Any, *refs: Any) -> None:
     if not windows.halo:
         for before, values in zip(scratch.before, inputs, strict=True):
             before[: values.shape[1]] = values.astype(before.dtype).T
-        step_window(x, turn)
+        step_window(x, iteration)
         return
 
-    # A window is stepped one turn late, when the next has come in behind it.
+    # A window is stepped one iteration late, when the next has come in behind it.
     for before, after, values in zip(scratch.before, scratch.after, inputs, strict=True):
         width = values.shape[1]
         halo = windows.halo * width // windows.width
         before[:width], after[:halo] = before[width : 2 * width], after[width : width + halo]
         before[width : 2 * width] = values.astype(before.dtype).T
     earlier = x._replace(**{name: ref[...] for name, ref in scratch.weights.items()})
-    pl.when(turn > 0)(lambda: step_window(earlier, turn - 1))
+    pl.when(iteration > 0)(lambda: step_window(earlier, iteration - 1))
     for name, values in _weights(x).items():
         scratch.weights[name][...] = values
 

@@ -259,13 +259,13 @@ def _compare(
 
     Moving a grid rounds every value anew, and a slow average remembers each rounding. But a fast
     average rounds least on a grid that shrinks with it. So a signed grid stays only while its peak
-    rests on one of the top two codes.
+    stays on one of the top two codes.
     """
     peak = _height(largest, old.knee).astype(jnp.float32)
     spare = old.step * np.float32(kind.top_code(bits)) - peak
-    slack = -16.0 if kind is MomentKind.MAXIMUM else 0.0  # A maximum rests on its code for long.
+    slack = -16.0 if kind is MomentKind.MAXIMUM else 0.0  # A maximum stays on its code for long.
     fits = (spare >= slack) & (old.step > 0.0) & (jnp.abs(old.knee - new.knee) <= 1)
     if not kind.signed:
         return fits & (old.step <= new.step * 1.25), None
-    rests = (jnp.abs(spare) < _STILL) | (jnp.abs(spare - old.step) < _STILL)
-    return fits & rests, rests | (jnp.abs(spare - 2.0 * old.step) < _STILL)
+    stays = (jnp.abs(spare) < _STILL) | (jnp.abs(spare - old.step) < _STILL)
+    return fits & stays, stays | (jnp.abs(spare - 2.0 * old.step) < _STILL)

@@ -52,7 +52,7 @@ def for_decades(
     That doubles the loud values' error, so a few outliers at either end are not enough: the peak
     must lie far above the mean exponent, and the variance must be far above normal values' 3. In a
     narrow leaf less will do, since one quiet column may be a whole layer. One coarse rounding would
-    erase what the quiet values had gathered, so it takes less to stay, where the knee ``was_low``,
+    erase what the quiet values had built up, so it takes less to stay, where the knee ``was_low``,
     than to start.
     """
     low, mean, high, variance = exponents

@@ -104,7 +104,7 @@ QUANTOPT_INLINE I32 ToLinearCodes(F32 x, F32 per_unit, F32 offset) {
   return Round(Fma(x, per_unit, offset));
 }
 
-// What a grid is chosen from. Each field is gathered lane by lane, then reduced. A ratio's grid
+// What a grid is chosen from. Each field is accumulated lane by lane, then reduced. A ratio's grid
 // needs only the largest magnitude. An unsigned kind needs its mean only where its values span
 // more than MostOctaves, and elsewhere leaves their sum at zero.
 template <Kind kKind>

@@ -24,7 +24,7 @@ class Measures {
 
   // Returns the statistics of up to kLanes blocks from `first` on, one in each lane. It repairs
   // values that are not finite, and marks blocks with those or with zeros as `unusual`.
-  QUANTOPT_INLINE Stats Gather(const Tile& tile, int first, int bits, I32& unusual) {
+  QUANTOPT_INLINE Stats Collect(const Tile& tile, int first, int bits, I32& unusual) {
     for (int b = tile.blocks; b < first + kLanes; ++b) Set(b, Stats());
     Stats all = Reduce(first);
     all.nonzero = tile.lengths(first);

@@ -112,7 +112,7 @@ class CodedMoment {
     curved_ = 0, unusual_ = 0;
     for (int b = 0; b < tile.blocks; b += kLanes) {
       I32 slow, unusual;
-      const Stats stats = new_.Gather(tile, b, bits_, unusual);
+      const Stats stats = new_.Collect(tile, b, bits_, unusual);
       auto squares = [&](I32 means, I32 wanted) { return new_.Squares(tile, b, means, wanted); };
       const U32 old = Load<U32>(meta_ + b);
       const Grid grid = ChooseGrid<kKind>(stats, bits_, narrow_, Grid::Unpack(old), slow, squares);

@@ -37,7 +37,7 @@ class AdagradState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Rms(Rule):
-    """``g / (sqrt(v_weight * v + eps_root) + eps)``, where ``v`` gathers the squares of ``g``.
+    """``g / (sqrt(v_weight * v + eps_root) + eps)``, where ``v`` sums the squares of ``g``.
 
     Attributes:
         adagrad: The direction is zero wherever ``v`` is.

@@ -1,4 +1,4 @@
-"""Reads and writes one link of a state that is being converted."""
+"""Reads and writes one part of a state that is being converted."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What all of quantopt's transformations do alike as links of a chain."""
+"""What all of quantopt's transformations do alike as parts of a chain."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ Update = Callable[..., tuple[optax.Updates, optax.OptState]]
 
 
 class LossScaleError(ValueError):
-    """A ``loss_scale`` has reached a link that cannot take it off safely."""
+    """A ``loss_scale`` has reached a transformation that cannot take it off safely."""
 
 
-def link(name: str, init: Any, update: Update) -> optax.GradientTransformationExtraArgs:
+def transformation(name: str, init: Any, update: Update) -> optax.GradientTransformationExtraArgs:
     """Returns the transformation that is called ``name``. It sees exact, unscaled updates."""
     return named(name, init, before_rounding(name, update))
 
@@ -46,7 +46,7 @@ def named(name: str, init: Any, update: Update) -> optax.GradientTransformationE
 
 
 def before_rounding(name: str, update: Update) -> Update:
-    """Makes ``update`` undo an earlier link's rounding, and round its own results instead."""
+    """Makes ``update`` undo an earlier rounding, and round its own results instead."""
 
     def on_exact(
         updates: optax.Updates, state: optax.OptState, params: Any = None, **extra: Any
@@ -87,7 +87,7 @@ def require_params(name: str, params: Any) -> None:
 
 
 def match_params(name: str, updates: optax.Updates, params: Any) -> tuple[Flat, list[Any]]:
-    """Returns the flattened updates and each one's parameter, for a link that needs both."""
+    """Returns the flattened updates and each one's parameter, for a caller that needs both."""
     require_params(name, params)
     flat, fix = Flat.of(updates), "Pass gradients with the structure of the parameters."
     return flat, flat.match(params, "the gradients", "params", fix).leaves
