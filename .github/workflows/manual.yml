@@ -24,7 +24,7 @@ jobs:
       # The manual reads only docstrings, so the kernel is not built.
       - run: pip install --config-settings wheel.cmake=false ".[docs]"
       - run: sphinx-build -W docs site
-      - uses: actions/upload-pages-artifact@v4
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: site
 
@@ -39,5 +39,5 @@ jobs:
       name: github-pages
       url: ${{ steps.pages.outputs.page_url }}
     steps:
-      - uses: actions/deploy-pages@v4
+      - uses: actions/deploy-pages@v5
         id: pages

@@ -1,4 +1,5 @@
 # Runs both tiers of the tests, on the newest JAX that the test extra allows and on the newest of all.
+# It also tests the swap in other people's trainers.
 name: Nightly
 
 on:
@@ -29,3 +30,13 @@ jobs:
       - run: pip list
       # Flax can lag behind JAX. The tests that do not import it must still run.
       - run: pytest -n 2 -m "not slow" --continue-on-collection-errors
+
+  downstream:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: downstream/run

@@ -26,7 +26,7 @@ jobs:
           python-version: "3.13"
       - run: pip install cibuildwheel
       - run: cibuildwheel --output-dir dist
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: wheel-${{ matrix.os }}
           path: dist/*.whl
@@ -45,7 +45,7 @@ jobs:
       # With -I, Python imports the installed package and not the checkout.
       - name: Check that the sdist builds the kernel
         run: python -I -c 'import quantopt; info = quantopt.backend_info(); assert info.isa, info'
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: sdist
           path: dist/*.tar.gz
