@@ -1,12 +1,14 @@
 """Rounds a 16-bit parameter at ``param + update``, whatever transformations came before that.
 
-A step cannot know whether we will see that sum, so it first gives a rounded update, and marks its
-parameter. If something that depends on the update is then added to the parameter, the sum is
-rounded without bias, and a switch tells the step's equation to give the exact update after all::
+A step cannot know whether that addition will be in the same trace. So it returns a rounded update,
+and overrides its parameter's ``+``. If the addition does happen here, we round the sum, and set a
+switch that makes the step return its exact update instead::
 
-    update = step(grad, param)  # 0 or one unit in the last place, until the switch is set.
+    update = step(grad, param)
     update = 0.6 * update
-    param + update  # Sets the switch, and returns round(param + update).
+    param + update  # Sets the step's switch, and returns round(param + update).
+
+Each step has a switch. All the steps of one ``tx.update`` call share that switch's parent.
 """
 
 from __future__ import annotations
@@ -36,10 +38,10 @@ class _Step(NamedTuple):
 
 
 class _Steps(list[_Step]):
-    """The steps of one parameter, and what its ``+`` does about them."""
+    """The steps of one parameter. Calling this is the parameter's overridden ``+``."""
 
     def behind(self, update: Any) -> list[_Step]:
-        """Returns those of the calls of ``update`` that a value depends on."""
+        """Returns the steps from each ``tx.update`` call that this array depends on."""
         calls = _calls_behind(update)
         return [step for step in self if step.switch.parent in calls]
 
@@ -52,18 +54,19 @@ class _Steps(list[_Step]):
             new = steps[-1].rounded(update, param, *counts)
         except jax.errors.UnexpectedTracerError:  # Their trace has ended.
             return None
-        # A sum inside a transformation is a trial, and says nothing of the one that counts.
+        # A transformation may add the update for its own use. That is not the final addition.
+        # Otherwise switch the whole call, since a later global norm reads every leaf's update.
         if not any(origins.optax_callers()):
             for step in steps:
                 if step.can_switch and step.switch.parent:
-                    step.switch.parent.is_set = True  # A later norm may mix all of a call's leaves.
+                    step.switch.parent.is_set = True
         return new
 
 
 def expect(
     param: Any, switch: Switch, rounded: Any, counts: Sequence[Any], can_switch: bool
 ) -> None:
-    """Has a later ``param + update`` give ``rounded(update, param, *counts)``, and set a switch."""
+    """Makes a later ``param + update`` set ``switch``, and call ``rounded`` for its result."""
     if isinstance(param, jax.core.Tracer) and handover.works() and works():
         held = [weakref.ref(x) if isinstance(x, jax.core.Tracer) else lambda x=x: x for x in counts]
         steps = _Steps([*steps_of(param), _Step(switch, rounded, held, can_switch)])
@@ -71,24 +74,27 @@ def expect(
 
 
 def take_over(param: Any, update: Any) -> None:
-    """Switches the earlier steps behind ``update``, since a later one will round ``param``."""
+    """Makes the steps that ``update`` depends on return exact updates. The caller will round."""
     for step in steps.behind(update) if (steps := steps_of(param)) else ():
         step.switch.is_set |= step.can_switch
 
 
 def steps_of(param: Any) -> Any:
-    """Returns the steps that expect this parameter's sum."""
+    """Returns the steps that :func:`expect` has recorded for a parameter."""
     return known.add if (known := facts.get(param, handover.OnSum)) else ()
 
 
 class _Calls(NamedTuple):
-    """The fact that an equation's results depend on the updates of these calls."""
+    """The cached result of :func:`_calls_behind` for one equation."""
 
     switches: frozenset[Switch]
 
 
 def _calls_behind(value: Any) -> frozenset[Switch]:
-    """Looks at each equation once, however many sums ask, so all of them take linear time."""
+    """Returns the switches of the ``tx.update`` calls whose updates ``value`` depends on.
+
+    The result for each equation is cached, so the cost for all leaves together is linear.
+    """
 
     def found(value: Any) -> frozenset[Switch] | None:
         eqn = history.equation_of(value)
@@ -107,14 +113,14 @@ def _calls_behind(value: Any) -> frozenset[Switch]:
         else:
             eqn = stack.pop().parent
             parts = [frozenset(_calls_inside(eqn)), *filter(None, map(found, eqn.in_tracers))]
-            most = max(parts, key=len)  # Sharing this one spares a copy for every leaf.
+            most = max(parts, key=len)  # Reuse the largest set if it holds the others.
             rest = [part for part in parts if part is not most and not part <= most]
             facts.add(eqn, _Calls(most.union(*rest) if rest else most))
     return found(value) or frozenset()
 
 
 def _calls_inside(eqn: Any) -> Iterator[Switch]:
-    """A branch, such as that of ``optax.apply_if_finite``, may close over the parameters."""
+    """Yields the call's switch for each step in an equation, or inside it if it is a ``cond``."""
     inner = jaxprs.nested_equations(eqn) if eqn.primitive.name == "cond" else ()
     return (switch.parent for each in (eqn, *inner) if (switch := each.params.get("switch")))
 
@@ -124,7 +130,7 @@ def _calls_inside(eqn: Any) -> Iterator[Switch]:
     "Upgrade quantopt, or wrap your chain in quantopt.in_place.",
 )
 def works() -> None:
-    """Raises unless a tracer tells which updates it depends on."""
+    """Checks that we can tell from a tracer which updates it depends on."""
 
     def step(param: jax.Array) -> None:
         call = Switch()

@@ -1,6 +1,6 @@
 """The second half of the pass: evaluates a traced update as its plan says.
 
-It emits our operations again, so passes nest: an outer wrapper plans what an inner one has emitted.
+Its output is made of our operations too, so an outer wrapper can run the pass again on that.
 """
 
 from __future__ import annotations
@@ -35,13 +35,13 @@ _ONE: Any = np.float32(1)
 
 
 class Emission(Evaluation):
-    """Computes a plan's variables when they are asked for, with its roundings left for the end.
+    """Evaluates a traced update lazily. It rounds each parameter once, at the chain's end.
 
     Args:
         plan: The plan.
-        wanted: The results to ask of whatever finishes a leaf.
+        wanted: Which results to compute for each leaf, such as ``"update"`` or ``"param"``.
         stepper: Emits the kernels.
-        side: A side of one of the update's branches and its inputs, to evaluate only that.
+        side: ``(jaxpr, *inputs)`` for one branch of a ``cond``, to evaluate only that branch.
     """
 
     def __init__(
@@ -62,8 +62,8 @@ class Emission(Evaluation):
 
         Args:
             outputs: What :meth:`outputs` has returned.
-            narrow: The gradients as they were before a wrapper widened them, if it did. The updates
-                get the dtypes that go with these, since ``optax.apply_if_finite`` demands that.
+            narrow: The original gradients, if a wrapper has cast them to float32. The updates
+                are then cast back to match, as ``optax.apply_if_finite`` requires.
         """
         traced, (leaves, state) = self.plan.traced, self._rounded(outputs)
         grads, params = (Flat.of(tree).by_path() for tree in (narrow, traced.arguments[2]))
@@ -94,12 +94,15 @@ class Emission(Evaluation):
         return new, state, norm
 
     def prepared(self, eqn: Equation, grad: Any = None) -> LeafStep:
-        """Returns a kernel's step as planned. ``grad`` is its gradient's source, if known yet."""
+        """Returns a kernel's operation and operands with the plan's changes, but does not run it.
+
+        ``grad`` is the unscaled gradient. A caller that does not have it yet fills it in later.
+        """
         plan, step, x = self.plan, operation_of(eqn), operands_of(eqn)[0]
         assert isinstance(step, Kernel)
         wanted, changes = plan.read(eqn), dict[str, Any]()
         if eqn in plan.finals:
-            # Its update goes to the end of the chain, so other readers get the exact one.
+            # "update" will be the chain's rounded output. Other readers get "exact" in its place.
             wanted = self._wanted | {"exact" if name == "update" else name for name in wanted}
             x, changes = x._replace(correction=None), {"rounding": None}
             if request := plan.leaves[plan.finals[eqn]].request:
@@ -107,7 +110,8 @@ class Emission(Evaluation):
                 changes = {"rounding": request.rounding, "lands": request.lands}
                 wanted |= {"exact"} if "update" in wanted and request.lands else set()
         elif eqn in plan.postponed and "param" in wanted:
-            changes = {"lands": False}  # A transformation that adds the update gets a rounded sum.
+            # A later transformation computes param + update. Round that sum, but not the update.
+            changes = {"lands": False}
         elif eqn in plan.postponed:
             x, changes = x._replace(correction=None), {"rounding": None}
         step = dataclasses.replace(step, wanted=wanted, **changes)
@@ -166,7 +170,7 @@ class Emission(Evaluation):
         return Emission(self.plan, self._wanted, Stepper(), (jaxpr, *inputs)).finish(jaxpr.outvars)
 
     def _rounded(self, outputs: list[Any]) -> tuple[dict[KeyPath, Stepped], optax.OptState]:
-        """Rounds each leaf that no kernel has finished. Returns every leaf, and the new state."""
+        """Rounds each leaf that no kernel has rounded. Returns every leaf, and the new state."""
         plan, traced, values, leaves = self.plan, self.plan.traced, iter(outputs), {}
         for path, (step, request) in plan.leaves.items():
             leaves[path] = self._finished[path] if step else Stepped(update=next(values))

@@ -1,8 +1,8 @@
 """The one table of facts about values, such as "this is that array times a factor".
 
-Optax passes only arrays from one transformation to the next. A fact is found by its array's
-identity, so it is lost as soon as anything computes a new array, and never describes a wrong one.
-A fact must not hold its own array, which would then live for ever.
+Optax passes only arrays from one transformation to the next. This table is keyed by an array's
+``id``. An array that is computed from another has no facts, so a fact never goes stale.
+A fact must not refer to its own array, or that array would never be freed.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Scaling and reducing a gradient, in ways that a kernel or a backward pass can take over."""
+"""Operations that scale or reduce a gradient. The pass can fuse them into other work."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _Value = TypeVar("_Value")
 
 
 class Totals(NamedTuple, Generic[_Value]):
-    """The sum of squares of a gradient over any ``divisor``, and whether that is all finite."""
+    """For ``gradient / divisor``: the sum of its squares, and whether it is all finite."""
 
     squares: _Value
     finite: _Value

@@ -1,9 +1,10 @@
 """Makes ``param + update`` give the parameter that a kernel has already stepped.
 
-Trainers call ``optax.apply_updates`` themselves, so that addition is the only place to hand it
-over. The update stays a true traced array, which can be logged, scaled or returned from ``jit``.
-Only its class changes, to a subclass with another ``+``. If nothing else reads it, JAX's dead-code
-pass says so, and it is never computed. JAX promises none of this, so it is tried before it is used.
+Trainers call ``optax.apply_updates`` themselves, so that addition is our only chance to step in.
+We change the class of the update's tracer to a subclass that overrides ``+``. The update can still
+be logged, scaled or returned from ``jit``. If nothing reads it, it is never computed.
+
+This relies on JAX's internals, so :func:`works` tests the mechanism before its first use.
 """
 
 from __future__ import annotations
@@ -25,7 +26,11 @@ from quantopt.ops.trials import trial
 
 
 class Sum(NamedTuple):
-    """``old`` plus this update is ``new``: exactly if it ``lands``, or else after a cast."""
+    """A fact about an update: adding it to the parameter ``old`` gives ``new``.
+
+    ``lands`` is true for a rounded update, whose sum is ``new`` in any dtype. Otherwise the sum
+    equals ``new`` only after a cast to the parameter's dtype.
+    """
 
     old: jax.Array
     new: jax.Array
@@ -33,19 +38,22 @@ class Sum(NamedTuple):
 
 
 class _Cast(NamedTuple):
-    """This sum, cast to its parameter's dtype, is ``new``."""
+    """A fact about a sum: casting it to the parameter's dtype gives ``new``."""
 
     new: jax.Array
 
 
 class OnSum(NamedTuple):
-    """``add(param, other)`` gives this parameter's rounded sum, or ``None`` for the plain one."""
+    """A fact about a parameter: ``+`` calls ``add``, and adds as usual if that returns ``None``."""
 
     add: Callable[[jax.Array, Any], jax.Array | None]
 
 
 def mark(value: Any, fact: Sum | _Cast | OnSum) -> None:
-    """Does nothing to a tracer whose class cannot change, since its plain sum is right too."""
+    """Attaches ``fact`` to a tracer, and overrides the tracer's ``+``.
+
+    If its class cannot be changed, this does nothing. Ordinary addition is still correct.
+    """
     if isinstance(value, jax.core.Tracer):
         with contextlib.suppress(TypeError, AttributeError):
             value.__class__ = _with_handover(cast(Any, type(value)))
@@ -88,7 +96,7 @@ def _with_handover(tracer: Any) -> type:
 
 
 class Trial(Selective[jax.Array]):
-    """Has the two results of a step."""
+    """A dummy operation for :func:`works`. Like a step, it returns an update and a parameter."""
 
     def __call__(self, param: jax.Array) -> Stepped:
         return Stepped(update=-param if "update" in self.wanted else None, param=0 * param)
@@ -100,10 +108,11 @@ TRIAL = Trial(wanted=frozenset({"update", "param"}))
 @trial(
     "step in place through optax.apply_updates",
     "Training goes on through plain updates, which take more time and memory. Upgrade quantopt, "
-    "or step with quantopt.apply_gradients, as 16-bit weights need if the optimizer is not last.",
+    "or use quantopt.apply_gradients. You must do one of these if your weights are 16-bit and the "
+    "optimizer is not last in its chain.",
 )
 def works() -> None:
-    """Raises unless a handed-over update drops out of a jaxpr, and still works as an array."""
+    """Checks that a marked update works as an array, and is not computed if only added."""
 
     def step(param: jax.Array) -> Any:
         _, _, update, new, *_ = primitive.bind(TRIAL, param)

@@ -1,4 +1,4 @@
-"""Lets any transformation work with parameters in host memory, by showing it copies."""
+"""Lets any transformation work with parameters in host memory, through copies on the device."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Copies:
         for i, (var, x) in enumerate(zip(variables, values, strict=False)):
             if paging.is_away(x, var.aval):
                 found[i] = paging.to_device(x)
-                self._sources[id(found[i])] = x, found[i]  # That keeps its identity taken.
+                self._sources[id(found[i])] = x, found[i]  # Keeps the copy's id in use.
         return found
 
     def source(self, x: Any) -> Any:

@@ -28,21 +28,21 @@ _LOCAL = object()
 
 
 class Gradient(NamedTuple):
-    """An array as the product of an earlier one and some scalars, which a kernel can multiply."""
+    """An array that equals ``source`` times some scalars. A kernel can do that multiplication."""
 
     source: Atom
     factors: tuple[Atom, ...] = ()
 
 
 class Request(NamedTuple):
-    """A transformation's request to round a 16-bit parameter, in the top-level jaxpr's variables.
+    """A transformation's request to round a 16-bit parameter.
 
     Attributes:
-        rounding: How.
+        rounding: The kind of rounding.
         path: The leaf's path as that transformation saw it, which seeds the random bits.
         step_count: That transformation's count.
-        correction: For ``master_weights``, the leaf's correction in the old state.
-        lands: ``False`` if no transformation with a learning rate has asked.
+        correction: For ``master_weights``, the state's extra 8 bits of this parameter.
+        lands: Whether to return a rounded update. That is right only after the learning rate.
     """
 
     rounding: Rounding
@@ -72,11 +72,14 @@ class Plan:
         traced: The update.
         leaves: A plan for each update.
         postponed: The equations, inside branches too, whose rounding moves to the chain's end.
-        indirect: The 16-bit leaves that a wrapper moves by the step of another array.
-        corrections: The leaves of the state that the final roundings write, by number.
+        indirect: The 16-bit leaves whose update comes from a ``Step`` on a different array, as
+            under ``optax.flatten`` or ``optax.lookahead``.
+        corrections: For each correction of ``master_weights``, its leaf, keyed by its place in
+            the flattened state. A correction holds the bits that a 16-bit weight lacks.
         products: The results that are only an earlier array times some factors.
-        totals: The arrays whose totals are known without reading them.
-        unscaled: Whether a ``loss_scale`` has been taken off, which replaces an optimizer's own.
+        totals: The arrays whose sum of squares and finiteness are already computed elsewhere.
+        unscaled: Whether a wrapper has divided the gradients by a ``loss_scale``. If so, any
+            constant loss scale that an optimizer was built with is ignored.
     """
 
     traced: TracedUpdate
@@ -95,7 +98,7 @@ class Plan:
     def reduced(self, eqn: Equation) -> list[tuple[bool, Gradient]]:
         """Returns what a :class:`SumOfSquares` or an :class:`AllFinite` reads for each array.
 
-        Where the boolean is true, the source is not the array but its total, which is known.
+        The boolean is true if the array's total is already known. The source is then that total.
         """
         is_sum, (x,), found = isinstance(operation_of(eqn), SumOfSquares), operands_of(eqn), []
         for atom, factor in [x] if is_sum else x:
@@ -107,9 +110,9 @@ class Plan:
         return found
 
     def inputs_of(self, eqn: Equation) -> list[Atom]:
-        """Returns what an equation reads once factors are folded and known totals are used.
+        """Returns the variables that an equation will read after the pass has rewritten it.
 
-        Operands that only order a kernel after another are left out, since emitting orders anew.
+        It omits operands that exist only to sequence kernels. ``emit.py`` rebuilds that order.
         """
         match operation_of(eqn):
             case Kernel():
@@ -128,7 +131,7 @@ class Plan:
 
     @functools.cached_property
     def finals(self) -> dict[Equation, KeyPath]:
-        """The steps that finish a leaf."""
+        """The steps whose update is the chain's final one, each with its leaf."""
         return {leaf.step: path for path, leaf in self.leaves.items() if leaf.step}
 
     @functools.cached_property
@@ -148,7 +151,7 @@ class Plan:
         return self.graph.needed_for([*self.outputs, *operands]).union(*inside)
 
     def read(self, eqn: Equation) -> frozenset[str]:
-        """Returns which of a step's optional results are needed, other than to finish its leaf."""
+        """Returns the names of those results of a step that other equations or outputs read."""
         new = results_of(eqn)
         return frozenset(n for n in eqn.params["op"].wanted if getattr(new, n) in self.needed)
 
@@ -182,16 +185,16 @@ def find(
 ) -> Plan:
     """Plans an update.
 
-    1. It collects each parameter's roundings, wherever they stand, and keeps the greatest.
+    1. It collects the requests to round each parameter, and keeps the one of highest priority.
     2. It walks back from each update, past those roundings. If it comes to a step of the same
        parameter, that step's kernel can finish the leaf.
     3. It follows each scaled gradient to its source, and notes whose totals are known.
 
     Args:
         traced: The update.
-        in_kernels: ``False`` if it is to run in a branch, from which no weight can be handed over.
+        in_kernels: Whether kernels may write parameters. They cannot from inside a ``cond``.
         unscaled: See :class:`Plan`.
-        is_whole: Whether this is the whole chain, so that even Optax's learning rate is in it.
+        is_whole: Whether this is the whole chain, so that nothing later can rescale the updates.
     """
     graph = Graph(traced.jaxpr)
     requests, postponed, indirect = _roundings(traced, graph)
@@ -221,7 +224,7 @@ def find(
 def _roundings(
     traced: TracedUpdate, graph: Graph
 ) -> tuple[dict[KeyPath, Request], set[Equation], set[KeyPath]]:
-    """Returns each leaf's one rounding, the equations that it replaces, and the indirect leaves."""
+    """Returns each leaf's request, and the ``postponed`` and ``indirect`` of a :class:`Plan`."""
     paths = {var: path for path, var in traced.params.items()}
     stored = set(traced.old_state if len(traced.old_state) == len(traced.new_state) else ())
     requests: dict[KeyPath, Request] = {}
@@ -242,8 +245,8 @@ def _roundings(
             postponed.add(eqn)
             rounded += top.outvars
 
-    # optax.flatten joins the leaves into the array that is stepped. optax.lookahead has leaves with
-    # no gradient, which follow the others.
+    # optax.flatten steps one array that is concatenated from all the leaves. optax.lookahead has
+    # slow parameters with no gradient, whose updates come from the steps of the fast ones.
     joined = graph.needed_for(x.param for _, _, x in of_others)
     moved = graph.dependent_on(var for top, _, _ in of_others for var in top.outvars)
     indirect = {
@@ -261,7 +264,7 @@ def _roundings(
         count = of_others[0][2].step_count
         requests.setdefault(path, Request(Rounding.OPTIMIZER, path, count, None, lands))
 
-    moved |= graph.dependent_on(rounded)  # A leaf that a later transformation freezes needs none.
+    moved |= graph.dependent_on(rounded)  # A leaf that is frozen later needs no rounding.
     kept = {path: r for path, r in requests.items() if variable(traced.updates[path]) in moved}
     return kept, postponed, indirect
 

@@ -1,7 +1,7 @@
 """The one primitive that marks quantopt's work in a jaxpr.
 
-An equation holds an operation, which says what is being done, and the jaxpr of its plain meaning.
-So it runs, lowers, differentiates and batches by itself, and a pass can still recognise it.
+Each equation holds an :class:`Operation`, which our pass recognises, and an ordinary jaxpr that
+computes it. JAX uses that jaxpr to run, lower, differentiate and batch the equation.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class Operation(Generic[Result, *Args]):
     """A function of trees of arrays. Equal operations on equal shapes share one trace."""
 
     def __call__(self, *operands: *Args) -> Result:
-        """Computes the plain meaning."""
+        """Computes the result with ordinary JAX code."""
         raise NotImplementedError
 
     def narrowed(self, used: Any) -> Operation:
@@ -39,7 +39,7 @@ class Operation(Generic[Result, *Args]):
         return self
 
     def switched(self) -> Operation:
-        """Returns what it becomes once its equation's :class:`Switch` is on."""
+        """Returns the operation to run instead, once its equation's :class:`Switch` is on."""
         return self
 
     @property
@@ -48,7 +48,7 @@ class Operation(Generic[Result, *Args]):
         return False
 
     def check(self) -> None:
-        """Raises if this must not run as it stands, because only a pass could make it right."""
+        """Raises if this operation is a marker that the pass should have removed."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -79,17 +79,17 @@ def operation_of(eqn: core.JaxprEqn | None) -> Operation | None:
 
 
 def as_operands(eqn: core.JaxprEqn, leaves: Sequence[Any]) -> Any:
-    """Groups one thing for each input of our equation, as its operation takes them."""
+    """Unflattens ``leaves`` into the structure of the operation's operands."""
     return jax.tree.unflatten(eqn.params["in_tree"], leaves)
 
 
 def operands_of(eqn: core.JaxprEqn) -> Any:
-    """Groups the variables that our equation reads, as its operation takes them."""
+    """Returns our equation's input variables, in the structure of its operands."""
     return as_operands(eqn, eqn.invars)
 
 
 def results_of(eqn: core.JaxprEqn) -> Any:
-    """Groups the variables that our equation defines, as its operation returns them."""
+    """Returns our equation's output variables, in the structure of its results."""
     return jax.tree.unflatten(eqn.params["out_tree"], eqn.outvars)
 
 
@@ -120,8 +120,8 @@ def _call(op: Operation, *operands: Any) -> Any:
 
 
 def _params(op: Operation, in_tree: PyTreeDef, avals: Sequence[Any]) -> dict[str, Any]:
-    # The cache of jit knows which of JAX's settings a trace depends on. The jaxpr must be a
-    # parameter, because JAX looks through those for custom_partitioning before it lowers.
+    # Tracing through jit caches the trace. The jaxpr must be one of the equation's parameters,
+    # because JAX searches those for custom_partitioning before it lowers a program.
     traced = _call.trace(op, *jax.tree.unflatten(in_tree, avals))
     return {"op": op, "jaxpr": traced.jaxpr, "in_tree": in_tree, "out_tree": traced.out_tree}
 
@@ -149,7 +149,7 @@ def _lower(ctx: Any, *values: Any, **params: Any) -> Any:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    """Holds constant the operands that have no tangent, so that a step can tell which they are."""
+    """Differentiates only by operands with a tangent, so a step can see which are constant."""
     moving = {i: each for i, each in enumerate(tangents) if not isinstance(each, ad.Zero)}
 
     def of_moving(arrays: dict[int, jax.Array]) -> list[jax.Array]:

@@ -1,4 +1,4 @@
-"""Updates that land on a 16-bit weight's neighbours, and the way back to the exact ones."""
+"""Rounds 16-bit parameters stochastically, and remembers each rounded update's exact one."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from quantopt.ops.sharding import placed_like
 
 
 class Rounding(enum.IntEnum):
-    """Who rounds a 16-bit weight without bias. Where a chain has several, the greatest counts."""
+    """Which transformation rounds a 16-bit parameter. In a chain, the highest value wins."""
 
     OPTIMIZER = 1
     ROUND_STOCHASTICALLY = 2
@@ -30,7 +30,7 @@ class Rounding(enum.IntEnum):
 
     @property
     def stride(self) -> int:
-        """The stride of its random bits."""
+        """A constant that gives this kind of rounding its own sequence of random bits."""
         own = self is Rounding.OPTIMIZER
         return stochastic.OPTIMIZER_STRIDE if own else stochastic.LATER_STRIDE
 
@@ -41,7 +41,7 @@ class Moving(Selective[*Args]):
 
     Attributes:
         rounding: How its new ``param`` is rounded, or ``None`` for to the nearest value.
-        lands: Whether its ``update`` leads to that rounded parameter. If not, it is the exact one.
+        lands: Whether its ``update`` is the rounded one, ``new param - param``, or the exact one.
     """
 
     rounding: Rounding | None
@@ -52,7 +52,7 @@ class Moving(Selective[*Args]):
 
 
 class RoundOperands(NamedTuple):
-    """What :class:`Round` reads, under the names that a kernel's operands have."""
+    """What :class:`Round` reads. The names match those of a kernel's operands."""
 
     update: jax.Array
     param: jax.Array
@@ -64,7 +64,7 @@ class RoundOperands(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Round(Moving[RoundOperands]):
-    """Rounds a weight that any transformation has made an update for."""
+    """Adds an update from any transformation to a 16-bit parameter, and rounds the sum."""
 
     @functools.partial(jax.jit, static_argnums=0)  # Leaves of one shape are lowered once.
     def __call__(self, x: RoundOperands) -> Stepped:
@@ -87,7 +87,7 @@ class Round(Moving[RoundOperands]):
 
 @dataclasses.dataclass(frozen=True)
 class AfterMaster(Operation[jax.Array, jax.Array, jax.Array]):
-    """Stands before a transformation that changes what ``master_weights`` has already counted."""
+    """Marks an update that is changed after ``master_weights``. A pass must remove it."""
 
     name: str
     path: KeyPath
@@ -104,7 +104,7 @@ class AfterMaster(Operation[jax.Array, jax.Array, jax.Array]):
 
 
 class Rounded(NamedTuple):
-    """The fact that an update is ``exact``, rounded for its parameter."""
+    """A fact about a rounded update: ``exact`` is what it was before the rounding."""
 
     exact: jax.Array
     rounding: Rounding
@@ -112,13 +112,13 @@ class Rounded(NamedTuple):
 
 
 def usual_results(*operands: Any) -> frozenset[str]:
-    """Returns the update's name, and the parameter's too if that can be handed over."""
+    """Returns the results to ask of a step: the update, and under ``jit`` the parameter too."""
     traced = any(isinstance(x, jax.core.Tracer) for x in operands)
     return frozenset({"update", "param"} if traced and handover.works() else {"update"})
 
 
 def with_update_dtype(new: Stepped, dtype: Any, param: Any) -> jax.Array:
-    """Returns a step's update in this dtype, and keeps what is known about it."""
+    """Casts a step's update, and copies its facts to the result."""
     if jax.typeof(new.update).dtype == dtype:
         return new.update
     update, known = new.update.astype(dtype), facts.get(new.update, Rounded)
@@ -132,8 +132,8 @@ def with_update_dtype(new: Stepped, dtype: Any, param: Any) -> jax.Array:
 class Rounder:
     """Emits the operations of one ``update`` that move a parameter, and records their facts.
 
-    Inside ``accumulate`` an optimizer counts only real steps, but momentum after that wrapper moves
-    the weights on every call. So a :class:`Round`'s random bits also follow other counters.
+    The random bits of a :class:`Round` must change on every call. An optimizer's count does not
+    when it is inside ``accumulate``, so the bits are also seeded by other counters in the state.
 
     Args:
         state: A state that holds such counters.
@@ -144,7 +144,7 @@ class Rounder:
 
     @functools.cached_property
     def _counters(self) -> tuple[jax.Array, ...]:
-        """A few will do. Those that are called ``count`` mostly agree, so they come last."""
+        """Up to eight int32 scalars of the state. Those named ``count`` are alike, so come last."""
         pairs = jax.tree.leaves_with_path(self._state)
         pairs.sort(key=lambda pair: pair[0][-1:] == (GetAttrKey("count"),))
         return tuple(x for _, x in pairs if getattr(x, "dtype", None) == jnp.int32 and not x.ndim)[
@@ -169,16 +169,16 @@ class Rounder:
         return self.bind(path, op, x)
 
     def bind(self, path: KeyPath, op: Moving[*tuple[Any, ...]], x: Any, *others: Any) -> Stepped:
-        """Emits ``op``, and records what later transformations and the sum can use."""
+        """Emits ``op``, and marks its results for later transformations and ``apply_updates``."""
         given = x.update if isinstance(op, Round) else x.grad
         lands, switch = op.rounding is not None and op.lands, None
-        # Handing over would hide the sum from earlier steps, unless this one takes over from them.
+        # If an earlier step has overridden this parameter's +, do not bypass that with a handover.
         hands_over = lands or not op.rounding or not at_sum.steps_of(x.param)
         if op.rounding and "update" in op.wanted:
             switch = Switch(self._call)
             if lands:
                 at_sum.take_over(x.param, given)
-            # A correction has counted the rounded update already, so that one must stay.
+            # The state of master_weights already includes the rounded update, so it cannot switch.
             counts, rounded = (x.step_count, *self._counters), functools.partial(_rounded_sum, path)
             at_sum.expect(x.param, switch, rounded, counts, can_switch=x.correction is None)
         new = bind(op, x, *others, path=path, switch=switch)

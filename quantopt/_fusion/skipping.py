@@ -25,8 +25,9 @@ from quantopt.ops import paging
 def suits_kernels(traced: TracedUpdate, often: bool) -> bool:
     """Whether a step is better skipped by its kernels than by a branch around it.
 
-    Kernels that skip stay in place, but all else in the chain runs and is thrown away. So a chain
-    goes in a branch if it has side effects, or if it is skipped ``often`` and multiplies matrices.
+    A flag that makes the kernels skip keeps the step in place. But the rest of the chain still
+    runs, and its results are discarded. That is wrong if the chain has side effects, and slow if it
+    multiplies matrices and is skipped ``often``. Those chains go inside a ``lax.cond``.
     """
 
     def needs_branch(eqn: Equation) -> bool:

@@ -28,21 +28,21 @@ KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Kernel(Selective[Operands, Any]):
-    """An operation that overwrites a leaf's moments. Leaves that are treated alike share it.
+    """An operation that overwrites a leaf's moments. Its fields are all static.
 
     Attributes:
         rule: The recurrence.
-        storage: The name of the way that the moments are kept, for tables.
+        storage: The codec's name, for ``explain``.
         one_block: All of a moment's codes share one scale.
-        narrow: Each block of codes mixes all of the leaf's last axis.
+        narrow: The leaf's last axis is so short that each block spans all of it.
         backend: The user's ``backend``.
         target: The device that it is expected to run on.
         placed: The parameter's sharding, if the user has named it.
         paged: Whether its state is stored in host memory.
         update_dtype: The dtype of its update.
         decay: The weight decay that applies to it.
-        has_rate: Whether its update is anything but the rule's direction.
-        skippable: Whether its scalars can ask it to skip the step.
+        has_rate: Whether a learning rate or decay turns the rule's direction into the update.
+        skippable: Whether one of its scalars is a flag that skips the step.
         over_gradient: Whether the update may take the gradient's memory.
     """
 
@@ -61,7 +61,7 @@ class Kernel(Selective[Operands, Any]):
     over_gradient: bool = False
 
     def __call__(self, x: Operands, earlier: Any) -> Stepped:
-        """Steps a leaf, or the part of one that ``x.seed`` says. See ``Pager`` for ``earlier``."""
+        """Steps a leaf or a slice of one. It fetches paged state only once ``earlier`` exists."""
         x = x._replace(step_count=jnp.astype(x.step_count, jnp.uint32))
         is_stored = paging.is_on_host(x) or isinstance(x.grad, streaming.Coded)
         if is_stored or self.writes_to_measure(x):
@@ -73,7 +73,7 @@ class Kernel(Selective[Operands, Any]):
         return self.paged
 
     def writes_to_measure(self, x: Operands) -> bool:
-        """Whether the kernel writes an update out only for its totals."""
+        """Whether the update is written only to find its norm, or to check that it is finite."""
         return bool(self.wanted & TOTALS) and "update" not in self.wanted
 
     def spec(self, output: Output) -> StepSpec:
@@ -120,7 +120,7 @@ class Kernel(Selective[Operands, Any]):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Accumulate(Kernel):
-    """Adds a gradient to an accumulator. Its update is the new sum, which is its one moment too."""
+    """Adds a gradient to an accumulator. It stores the sum, and also returns it as its update."""
 
     def writes_to_measure(self, x: Operands) -> bool:
         return bool(x.metas) and super().writes_to_measure(x)
@@ -138,7 +138,7 @@ class Step(Kernel, Moving[Operands, Any]):
     """An optimizer's step, which picks its kernel by the results that are wanted.
 
     Attributes:
-        rounds: Whether its optimizer rounds 16-bit weights, even if this parameter is wider.
+        rounds: Whether its optimizer has ``rounding="stochastic"``, whatever this leaf's dtype.
     """
 
     rounds: bool
@@ -177,7 +177,7 @@ class Step(Kernel, Moving[Operands, Any]):
         return Parameter(decays, self.rounding.stride if self.rounding else 0)
 
     def _from_direction(self, x: Operands) -> Stepped:
-        """Has the kernel write a float32 direction, and makes every result of that in XLA."""
+        """The kernel writes only a float32 direction, and XLA computes the results from that."""
         new = self._run(Direction(), x)
         wide = Update(np.dtype(np.float32), self.decay == "decoupled")
         return _stepped(new)._replace(

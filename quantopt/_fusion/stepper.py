@@ -18,7 +18,7 @@ from quantopt._trees import leaf_seed
 from quantopt.ops import paging
 from quantopt.ops.operands import Operands, Stepped, with_scalar
 
-# XLA fits smaller updates into gaps. Tying one to its gradient's memory can raise the peak.
+# Only an update this large overwrites its gradient. For smaller ones that can raise the peak.
 _LARGE = 1 << 20
 
 
@@ -42,7 +42,7 @@ class Stepper:
     def __init__(self, grads: Any = (), skip: jax.Array | None = None, state: Any = ()) -> None:
         self.order, self.rounder = history.WeightOrder(grads, skip), Rounder(state)
         self._skip, self._pager = skip, paging.Pager()
-        # Each entry also holds the arrays that key it, so that no other can take their identities.
+        # The keys are ids. Each entry keeps those arrays alive, so that the ids are not reused.
         self._folded: dict[tuple[int, ...], tuple[jax.Array, Any]] = {}
 
     def prepared(self, path: KeyPath, step: Kernel, x: Operands, factors: Any) -> LeafStep:

@@ -30,8 +30,8 @@ class TracedUpdate:
         arguments: The gradients, the state and the parameters that it was called with.
         jaxpr: Takes ``inputs``, and then any ``totals``. It returns the leaves of the updates, and
             then those of the new state.
-        inputs: The arrays in ``arguments``. A scaled gradient is scaled again inside the jaxpr,
-            where the plan can see that, so its input is the unscaled one.
+        inputs: The arrays in ``arguments``. For a gradient from ``gradients.scale``, this is the
+            unscaled array. The jaxpr repeats the scaling, so that the plan can fold it in.
         out_tree: The structure of the updates and the new state.
         grads: The input for each gradient.
         old_state: The input for each leaf of the state, or ``None`` if that is no array.
