@@ -8,7 +8,7 @@ switch that makes the step return its exact update instead::
     update = 0.6 * update
     param + update  # Sets the step's switch, and returns round(param + update).
 
-Each step has a switch. All the steps of one ``tx.update`` call share that switch's parent.
+Each step has a switch. The switches from one ``tx.update`` call share a parent, which sets them all.
 """
 
 from __future__ import annotations
@@ -28,7 +28,8 @@ from quantopt.ops.trials import trial
 class _Step(NamedTuple):
     """A step of a parameter, and the function that rounds its sum.
 
-    The parameter may outlive the trace that the ``counts`` belong to, so they are held weakly.
+    ``counts`` are weak references to the step counters. They must be weak because this record is
+    attached to the parameter, which may outlive the trace that made the counters.
     """
 
     switch: Switch
@@ -52,10 +53,10 @@ class _Steps(list[_Step]):
             return None
         try:
             new = steps[-1].rounded(update, param, *counts)
-        except jax.errors.UnexpectedTracerError:  # Their trace has ended.
+        except jax.errors.UnexpectedTracerError:  # The counters come from a trace that has ended.
             return None
-        # A transformation may add the update for its own use. That is not the final addition.
-        # Otherwise switch the whole call, since a later global norm reads every leaf's update.
+        # If this + is not inside an Optax transformation, it is the final addition. Then all steps
+        # of the call must return exact updates, since a global norm after them may read them all.
         if not any(origins.optax_callers()):
             for step in steps:
                 if step.can_switch and step.switch.parent:
@@ -120,7 +121,7 @@ def _calls_behind(value: Any) -> frozenset[Switch]:
 
 
 def _calls_inside(eqn: Any) -> Iterator[Switch]:
-    """Yields the call's switch for each step in an equation, or inside it if it is a ``cond``."""
+    """Yields the parent switch of a step's equation. For a ``cond``, it searches the branches."""
     inner = jaxprs.nested_equations(eqn) if eqn.primitive.name == "cond" else ()
     return (switch.parent for each in (eqn, *inner) if (switch := each.params.get("switch")))
 

@@ -1,6 +1,6 @@
 """Makes ``param + update`` give the parameter that a kernel has already stepped.
 
-Trainers call ``optax.apply_updates`` themselves, so that addition is our only chance to step in.
+Trainers call ``optax.apply_updates`` themselves, so we can intervene only at the ``+`` inside it.
 We change the class of the update's tracer to a subclass that overrides ``+``. The update can still
 be logged, scaled or returned from ``jit``. If nothing reads it, it is never computed.
 
@@ -28,8 +28,8 @@ from quantopt.ops.trials import trial
 class Sum(NamedTuple):
     """A fact about an update: adding it to the parameter ``old`` gives ``new``.
 
-    ``lands`` is true for a rounded update, whose sum is ``new`` in any dtype. Otherwise the sum
-    equals ``new`` only after a cast to the parameter's dtype.
+    ``lands`` is true if the update is already rounded, so that ``old + update`` lands exactly on
+    ``new``. Otherwise that sum equals ``new`` only after a cast to the parameter's dtype.
     """
 
     old: jax.Array

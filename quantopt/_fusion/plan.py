@@ -42,7 +42,7 @@ class Request(NamedTuple):
         path: The leaf's path as that transformation saw it, which seeds the random bits.
         step_count: That transformation's count.
         correction: For ``master_weights``, the state's extra 8 bits of this parameter.
-        lands: Whether to return a rounded update. That is right only after the learning rate.
+        lands: Whether to return a rounded update. It is false before the learning rate is applied.
     """
 
     rounding: Rounding
@@ -53,7 +53,7 @@ class Request(NamedTuple):
 
 
 class LeafPlan(NamedTuple):
-    """How one parameter's step ends.
+    """Which step writes one parameter, and how the result is rounded.
 
     Attributes:
         step: The step whose update is the final one, so that its kernel can move the parameter.
@@ -74,8 +74,8 @@ class Plan:
         postponed: The equations, inside branches too, whose rounding moves to the chain's end.
         indirect: The 16-bit leaves whose update comes from a ``Step`` on a different array, as
             under ``optax.flatten`` or ``optax.lookahead``.
-        corrections: For each correction of ``master_weights``, its leaf, keyed by its place in
-            the flattened state. A correction holds the bits that a 16-bit weight lacks.
+        corrections: ``master_weights`` keeps a *correction* with 8 more bits of each parameter.
+            This maps the index of each one in the flattened state to its parameter's path.
         products: The results that are only an earlier array times some factors.
         totals: The arrays whose sum of squares and finiteness are already computed elsewhere.
         unscaled: Whether a wrapper has divided the gradients by a ``loss_scale``. If so, any
@@ -136,7 +136,7 @@ class Plan:
 
     @functools.cached_property
     def outputs(self) -> list[Atom]:
-        """The jaxpr's outputs that no final step or rounding replaces."""
+        """All the jaxpr's outputs, except for the final steps' updates and the corrections."""
         updates = [atom for path, atom in self.traced.updates.items() if not self.leaves[path].step]
         return updates + [
             x for i, x in enumerate(self.traced.new_state) if i not in self.corrections
@@ -157,7 +157,7 @@ class Plan:
 
     @functools.cached_property
     def steps(self) -> dict[KeyPath, list[Equation]]:
-        """Every optimizer's step of each leaf, in a branch or a loop too, in order."""
+        """Maps each leaf to its ``Step`` equations in order, including nested ones."""
         steps = collections.defaultdict(list)
         for top in self.traced.jaxpr.eqns:
             for eqn in top, *jaxprs.nested_equations(top):
@@ -188,7 +188,7 @@ def find(
     1. It collects the requests to round each parameter, and keeps the one of highest priority.
     2. It walks back from each update, past those roundings. If it comes to a step of the same
        parameter, that step's kernel can finish the leaf.
-    3. It follows each scaled gradient to its source, and notes whose totals are known.
+    3. It follows each scaled gradient to its source, and records which totals are known.
 
     Args:
         traced: The update.

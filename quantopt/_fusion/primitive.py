@@ -44,11 +44,11 @@ class Operation(Generic[Result, *Args]):
 
     @property
     def may_use_host(self) -> bool:
-        """Whether it belongs to a program that may keep arrays in host memory."""
+        """Whether operands may be in host memory. If so, lowering runs ``ops/donation.py``."""
         return False
 
     def check(self) -> None:
-        """Raises if this operation is a marker that the pass should have removed."""
+        """Does nothing by default. An operation that is wrong without the pass raises here."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -100,7 +100,7 @@ def path_of(eqn: core.JaxprEqn) -> KeyPath:
 
 def drop_unused_results(used: list[bool], *rest: Any) -> tuple[list[bool], core.JaxprEqn | None]:
     """The rule for JAX's dead-code pass, which lets an operation choose a cheaper kernel."""
-    eqn = rest[-1]  # JAX 0.10 passes one argument fewer before it than later releases do.
+    eqn = rest[-1]  # It is always last. Releases after JAX 0.10 add an argument before it.
     if not any(used):
         return [False] * len(eqn.invars), None
     op = _current(**eqn.params).narrowed(jax.tree.unflatten(eqn.params["out_tree"], used))
@@ -149,7 +149,7 @@ def _lower(ctx: Any, *values: Any, **params: Any) -> Any:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    """Differentiates only by operands with a tangent, so a step can see which are constant."""
+    """Treats each operand whose tangent is a symbolic zero as a constant."""
     moving = {i: each for i, each in enumerate(tangents) if not isinstance(each, ad.Zero)}
 
     def of_moving(arrays: dict[int, jax.Array]) -> list[jax.Array]:

@@ -41,7 +41,7 @@ class Kernel(Selective[Operands, Any]):
         paged: Whether its state is stored in host memory.
         update_dtype: The dtype of its update.
         decay: The weight decay that applies to it.
-        has_rate: Whether a learning rate or decay turns the rule's direction into the update.
+        has_rate: True if a learning rate or decay is applied. If not, the update is the direction.
         skippable: Whether one of its scalars is a flag that skips the step.
         over_gradient: Whether the update may take the gradient's memory.
     """
@@ -61,7 +61,10 @@ class Kernel(Selective[Operands, Any]):
     over_gradient: bool = False
 
     def __call__(self, x: Operands, earlier: Any) -> Stepped:
-        """Steps a leaf or a slice of one. It fetches paged state only once ``earlier`` exists."""
+        """Steps a leaf or a slice of one.
+
+        ``earlier`` is a result of a previous kernel. Paged state is fetched after that is computed.
+        """
         x = x._replace(step_count=jnp.astype(x.step_count, jnp.uint32))
         is_stored = paging.is_on_host(x) or isinstance(x.grad, streaming.Coded)
         if is_stored or self.writes_to_measure(x):

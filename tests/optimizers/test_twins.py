@@ -75,6 +75,8 @@ def test_coded_state_stays_near_twin(case, backend, codec):
     for name, value in moments(case.rule, ours.state, shape=LEAF.shape).items():
         expected = getattr(inner(twin.state), name)["dense"]["kernel"]
         assert relative_error(value, expected) < moment_limit
+        # Noise this large would hide a moment of zeros, so its part along Optax's must be whole.
+        assert np.vdot(value, expected) / np.vdot(expected, expected) == pytest.approx(1, abs=0.2)
 
 
 @each_backend
