@@ -8,7 +8,7 @@ switch that makes the step return its exact update instead::
     update = 0.6 * update
     param + update  # Sets the step's switch, and returns round(param + update).
 
-Each step has a switch. The switches from one ``tx.update`` call share a parent, which sets them all.
+Each step has a switch. The switches from one ``tx.update`` call share a parent that sets all.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from quantopt.ops.trials import trial
 
 
 class _Step(NamedTuple):
-    """A step of a parameter, and the function that rounds its sum.
+    """Records one step of a parameter, with the function that rounds ``param + update``.
 
     ``counts`` are weak references to the step counters. They must be weak because this record is
     attached to the parameter, which may outlive the trace that made the counters.
@@ -39,10 +39,10 @@ class _Step(NamedTuple):
 
 
 class _Steps(list[_Step]):
-    """The steps of one parameter. Calling this is the parameter's overridden ``+``."""
+    """The steps of one parameter. The parameter's overridden ``+`` calls this object."""
 
     def behind(self, update: Any) -> list[_Step]:
-        """Returns the steps from each ``tx.update`` call that this array depends on."""
+        """Returns the steps whose ``tx.update`` call has contributed to ``update``."""
         calls = _calls_behind(update)
         return [step for step in self if step.switch.parent in calls]
 
@@ -55,8 +55,8 @@ class _Steps(list[_Step]):
             new = steps[-1].rounded(update, param, *counts)
         except jax.errors.UnexpectedTracerError:  # The counters come from a trace that has ended.
             return None
-        # If this + is not inside an Optax transformation, it is the final addition. Then all steps
-        # of the call must return exact updates, since a global norm after them may read them all.
+        # If this + is not inside an Optax transformation, it is the final addition. Then switch
+        # every leaf of that tx.update call, since a later transformation may take a global norm.
         if not any(origins.optax_callers()):
             for step in steps:
                 if step.can_switch and step.switch.parent:

@@ -44,7 +44,7 @@ class _Cast(NamedTuple):
 
 
 class OnSum(NamedTuple):
-    """A fact about a parameter: ``+`` calls ``add``, and adds as usual if that returns ``None``."""
+    """A hook: ``param + x`` returns ``add(param, x)``, or the ordinary sum if that is ``None``."""
 
     add: Callable[[jax.Array, Any], jax.Array | None]
 

@@ -42,7 +42,8 @@ class Request(NamedTuple):
         path: The leaf's path as that transformation saw it, which seeds the random bits.
         step_count: That transformation's count.
         correction: For ``master_weights``, the state's extra 8 bits of this parameter.
-        lands: Whether to return a rounded update. It is false before the learning rate is applied.
+        lands: Whether to return a rounded update. False if the learning rate comes later in the
+            chain, since that would rescale it.
     """
 
     rounding: Rounding
@@ -66,17 +67,17 @@ class LeafPlan(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """What :func:`find` returns. It holds equations and variables of the jaxpr, and no value.
+    """What :func:`find` returns. It refers to equations and variables, never to arrays.
 
     Attributes:
-        traced: The update.
-        leaves: A plan for each update.
+        traced: The jaxpr of ``tx.update``.
+        leaves: A plan for each leaf.
         postponed: The equations, inside branches too, whose rounding moves to the chain's end.
         indirect: The 16-bit leaves whose update comes from a ``Step`` on a different array, as
             under ``optax.flatten`` or ``optax.lookahead``.
         corrections: ``master_weights`` keeps a *correction* with 8 more bits of each parameter.
-            This maps the index of each one in the flattened state to its parameter's path.
-        products: The results that are only an earlier array times some factors.
+            This maps each correction's index in the flattened state to its parameter's path.
+        products: Maps each variable that is a scalar multiple of another to its ``Gradient``.
         totals: The arrays whose sum of squares and finiteness are already computed elsewhere.
         unscaled: Whether a wrapper has divided the gradients by a ``loss_scale``. If so, any
             constant loss scale that an optimizer was built with is ignored.
@@ -96,7 +97,7 @@ class Plan:
         return self.products.get(variable(atom), Gradient(atom))
 
     def reduced(self, eqn: Equation) -> list[tuple[bool, Gradient]]:
-        """Returns what a :class:`SumOfSquares` or an :class:`AllFinite` reads for each array.
+        """For each input of a ``SumOfSquares`` or ``AllFinite``, returns what to read instead.
 
         The boolean is true if the array's total is already known. The source is then that total.
         """
@@ -191,8 +192,9 @@ def find(
     3. It follows each scaled gradient to its source, and records which totals are known.
 
     Args:
-        traced: The update.
-        in_kernels: Whether kernels may write parameters. They cannot from inside a ``cond``.
+        traced: The jaxpr of ``tx.update``.
+        in_kernels: Pass ``False`` if the update will run inside a ``cond``. Kernels cannot write
+            parameters there.
         unscaled: See :class:`Plan`.
         is_whole: Whether this is the whole chain, so that nothing later can rescale the updates.
     """
@@ -214,7 +216,7 @@ def find(
         if isinstance(op, Scale):
             source, factors = plan.gradient(eqn.invars[0])
             plan.products[new] = Gradient(source, (*factors, eqn.invars[1]))
-        elif eqn in postponed and not isinstance(op, Step):  # It passes its update on.
+        elif eqn in postponed and not isinstance(op, Step):  # It now returns its input.
             plan.products[eqn.outvars[0]] = plan.gradient(eqn.invars[0])
         elif isinstance(op, Accumulate) and op.wanted > TOTALS:
             plan.totals[new.update] = Totals(new.squares, new.finite)
@@ -224,7 +226,7 @@ def find(
 def _roundings(
     traced: TracedUpdate, graph: Graph
 ) -> tuple[dict[KeyPath, Request], set[Equation], set[KeyPath]]:
-    """Returns each leaf's request, and the ``postponed`` and ``indirect`` of a :class:`Plan`."""
+    """Returns each leaf's request, the postponed equations and the indirectly stepped leaves."""
     paths = {var: path for path, var in traced.params.items()}
     stored = set(traced.old_state if len(traced.old_state) == len(traced.new_state) else ())
     requests: dict[KeyPath, Request] = {}
@@ -264,7 +266,8 @@ def _roundings(
         count = of_others[0][2].step_count
         requests.setdefault(path, Request(Rounding.OPTIMIZER, path, count, None, lands))
 
-    moved |= graph.dependent_on(rounded)  # A leaf that is frozen later needs no rounding.
+    # Drop a request if a later transformation discards the update, as optax.freeze does.
+    moved |= graph.dependent_on(rounded)
     kept = {path: r for path, r in requests.items() if variable(traced.updates[path]) in moved}
     return kept, postponed, indirect
 

@@ -44,11 +44,11 @@ class Operation(Generic[Result, *Args]):
 
     @property
     def may_use_host(self) -> bool:
-        """Whether operands may be in host memory. If so, lowering runs ``ops/donation.py``."""
+        """Whether operands may be in host memory. Donated buffers then need care when lowering."""
         return False
 
     def check(self) -> None:
-        """Does nothing by default. An operation that is wrong without the pass raises here."""
+        """Called when the equation runs. Raise here if only a rewritten equation is valid."""
 
 
 @dataclasses.dataclass(eq=False)

@@ -33,7 +33,7 @@ class Kernel(Selective[Operands, Any]):
     Attributes:
         rule: The recurrence.
         storage: The codec's name, for ``explain``.
-        one_block: All of a moment's codes share one scale.
+        one_block: Whether a whole moment is one block, with one grid.
         narrow: The leaf's last axis is so short that each block spans all of it.
         backend: The user's ``backend``.
         target: The device that it is expected to run on.
@@ -63,7 +63,7 @@ class Kernel(Selective[Operands, Any]):
     def __call__(self, x: Operands, earlier: Any) -> Stepped:
         """Steps a leaf or a slice of one.
 
-        ``earlier`` is a result of a previous kernel. Paged state is fetched after that is computed.
+        ``earlier`` only orders the kernels: paged state is not fetched until it is ready.
         """
         x = x._replace(step_count=jnp.astype(x.step_count, jnp.uint32))
         is_stored = paging.is_on_host(x) or isinstance(x.grad, streaming.Coded)
@@ -123,7 +123,7 @@ class Kernel(Selective[Operands, Any]):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Accumulate(Kernel):
-    """Adds a gradient to an accumulator. It stores the sum, and also returns it as its update."""
+    """Adds a gradient to an accumulator. The sum is also returned in the ``update`` field."""
 
     def writes_to_measure(self, x: Operands) -> bool:
         return bool(x.metas) and super().writes_to_measure(x)
@@ -141,7 +141,8 @@ class Step(Kernel, Moving[Operands, Any]):
     """An optimizer's step, which picks its kernel by the results that are wanted.
 
     Attributes:
-        rounds: Whether its optimizer has ``rounding="stochastic"``, whatever this leaf's dtype.
+        rounds: Whether the optimizer rounds stochastically. Unlike ``rounding``, this is also set
+            for a leaf that is not 16-bit.
     """
 
     rounds: bool
