@@ -295,7 +295,8 @@ def as_compiled(label: str, step: Step, spec: StepSpec, x: Operands, batch: int)
     words = np.frombuffer(hashlib.sha512(label.encode()).digest(), np.uint32)
     spares = [jnp.full((1,) * rank, word) for rank, word in zip(ranks, words, strict=False)]
     # The step ignores these second copies. They tell the compiler how to split the gradient.
-    count, hints = len(leaves), jax.tree.leaves((x.moments[:1], x.param))
+    hints = jax.tree.leaves((x.moments[:1], x.param))
+    count, first_spare = len(leaves), len(leaves) + len(hints)
 
     def flat_step(step: Step, *arrays: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(step(jax.tree.unflatten(tree, arrays[:count])))
@@ -314,7 +315,7 @@ def as_compiled(label: str, step: Step, spec: StepSpec, x: Operands, batch: int)
         shapes = jax.tree.unflatten(tree, args[:count])
         given = jax.tree.map(lambda arg: arg.sharding, shapes)
         on_shard = step
-        whole = {spare.ndim: spare.sharding for spare in args[count + len(hints) :]}
+        whole = {spare.ndim: spare.sharding for spare in args[first_spare:]}
         if not all(isinstance(arg.sharding, NamedSharding) for arg in args):
             ins = _without_specs(shapes, given, batch) or jax.tree.map(
                 lambda arg: whole[arg.ndim], shapes
