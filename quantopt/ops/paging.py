@@ -81,7 +81,8 @@ def on_device(function: Callable[..., Any], first: Any, *rest: Any) -> jax.Array
 
 def is_on_host(arrays: Any) -> bool:
     """Whether any of a tree's arrays is in host memory."""
-    return any(jax.typeof(x).memory_space == Space.Host for x in jax.tree.leaves(arrays))
+    present = (x for x in jax.tree.leaves(arrays) if hasattr(x, "dtype"))
+    return any(jax.typeof(x).memory_space == Space.Host for x in present)
 
 
 def is_away(x: Any, expected: Any = None) -> bool:
