@@ -41,13 +41,17 @@ def map_our_states(function: Callable[[Any], Any], state: optax.OptState) -> opt
 
 
 def widened(tree: Any, dtypes: Sequence[Any]) -> Any:
-    """Casts the arrays of these dtypes to float32, but not those in our optimizers' states."""
+    """Casts the arrays of these dtypes to float32, but not our moments or an accumulator."""
 
     def widen(node: Any) -> Any:
+        if hasattr(node, "all_finite"):  # The state of accumulate.
+            return node._replace(inner_opt_state=widened(node.inner_opt_state, dtypes))
         is_narrow = hasattr(node, "dtype") and node.dtype in dtypes
         return node.astype(jnp.float32) if is_narrow else node
 
-    return jax.tree.map(widen, tree, is_leaf=is_ours)
+    return jax.tree.map(
+        widen, tree, is_leaf=lambda node: is_ours(node) or hasattr(node, "all_finite")
+    )
 
 
 def shapes_by_path(params: optax.Params) -> dict[KeyPath, Shape]:

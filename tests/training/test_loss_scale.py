@@ -128,3 +128,12 @@ def test_a_gradient_that_overflows_once_it_is_unscaled_is_skipped():
     step = jax.jit(lambda p: quantopt.apply_gradients(tx, grads, tx.init(p), p, loss_scale=0.25))
     params, state = step(PARAMS)
     assert state.total_notfinite == 1 and (params == PARAMS).all()
+
+
+def test_a_float16_accumulator_keeps_its_dtype():
+    tx = quantopt.accumulate(quantopt.sgd(0.5), 1, accumulator_dtype=jnp.float16)
+    params = jnp.ones(8, jnp.float16)
+    new, state = quantopt.apply_gradients(
+        tx, 64 * params, tx.init(params), params, loss_scale=128.0
+    )
+    assert (new == 0.75).all() and state.acc_grads.dtype == jnp.float16
