@@ -108,6 +108,8 @@ def _find_in_trainer(given: str, optim: str) -> str:
         return f"transformers.{optim}"
     if optim in transformers.PLAIN_ADAMW:
         hint = " It is a build of AdamW, so use 'transformers.adamw_torch'."
+    elif optim in optimizers.BY_NAME:
+        hint = f" Build quantopt.{optim} yourself, since its options are Optax's."
     else:
         hint = suggest(optim, transformers.BUILDERS) or _in_optax(optim)
     hint = hint or " For 8-bit state, pass an Optax version of it to quantopt.quantize_state."

@@ -53,7 +53,7 @@ def of(file: Options) -> Family | None:
         )
     if "base_model" in file:
         return _AXOLOTL
-    if {"stage", "finetuning_type"} <= file.keys():
+    if "finetuning_type" in file or {"stage", "template"} <= file.keys():
         return _LLAMA_FACTORY
     return _TRAINER if _TRAINER_SIGNS & file.keys() and "optimizer" not in file else None
 
@@ -157,13 +157,13 @@ _TRAINER = Family(
     "Trainer",
     _SHARED | _as_they_are("optim", "lr_scheduler_type"),
     _trainer,
-    refused=["deepspeed", "adafactor"],
+    # A file of LLaMA-Factory's need not have that family's signs.
+    refused=["deepspeed", "adafactor", "use_galore", "use_apollo", "use_badam", "use_muon"],
     harmless=["loraplus_lr_embedding"],  # It acts only with loraplus_lr_ratio.
 )
 _LLAMA_FACTORY = _TRAINER._replace(
     name="LLaMA-Factory",
     finish=_llama_factory,
-    refused=[*_TRAINER.refused, "use_galore", "use_apollo", "use_badam", "use_muon"],
 )
 _AXOLOTL = Family(
     "Axolotl",
@@ -174,6 +174,7 @@ _AXOLOTL = Family(
     refused=[
         *_TRAINER.refused,
         *("jagged_restart_steps", "relora", "relora_steps", "lisa_n_layers", "unfrozen_parameters"),
+        *("grokfast_alpha", "grokfast_lamb", "spectrum_top_fraction"),
     ],
     harmless=_TRAINER.harmless,
 )

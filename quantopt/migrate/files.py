@@ -12,6 +12,7 @@ from quantopt.migrate.parsing import is_unset
 _SUSPECT = re.compile(
     r"(^|[_.])(lrs?|optim|optimi[sz]ers?|adamw?|betas|momentum)($|[_.\d])"
     r"|learning_?rate|warm_?up|decay|scheduler|grad(ient)?_?(clip|norm|acc)|clip_?grad"
+    r"|^(wd|max_norm|accum\w*_steps)$"
 )
 _WARMUPS = {"warmup_steps", "warmup_ratio"}
 

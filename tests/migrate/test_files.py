@@ -90,7 +90,7 @@ REFUSED = {
     "axolotl": """embedding_lr embedding_lr_scale lr_groups loraplus_lr_ratio relora lisa_n_layers
         cosine_constant_lr_ratio lr_quadratic_warmup jagged_restart_steps unfrozen_parameters""",
     "llama_factory": "use_galore use_apollo use_badam use_adam_mini use_muon loraplus_lr_ratio",
-    "training_args": "vision_lr layer_decay warmup_epochs optimizer_kwargs lerning_rate grad_clip",
+    "training_args": "vision_lr layer_decay warmup_epochs grad_clip lerning_rate wd use_galore",
     "torchtune": "warmup_steps learning_rate max_grad_norm",
 }
 
