@@ -132,7 +132,12 @@ def committing(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
     @functools.wraps(init)
     def committed(params: Any) -> Any:
-        state = init(params)
+        try:
+            state = init(params)
+        except ValueError as error:
+            if "Memory kind mismatch" not in str(error):
+                raise
+            state = jax.jit(init)(params)  # Outside jit, zeros_like fails for an array on the host.
         arrays = [x for x in jax.tree.leaves((params, state)) if isinstance(x, jax.Array)]
         if any(isinstance(x, jax.core.Tracer) for x in arrays) or not paging.is_on_host(arrays):
             return state

@@ -180,7 +180,7 @@ def _has_stepped(old: optax.OptState, new: optax.OptState) -> Any:
 
 
 def get_ema_weights(state: optax.OptState, params: optax.Params) -> optax.Params:
-    """Returns the average that :func:`ema_weights` keeps, with the dtypes of ``params``.
+    """Returns the average that :func:`ema_weights` keeps, like ``params`` in dtype and memory.
 
     Args:
         state: A state with one ``ema_weights`` somewhere inside it.
@@ -205,7 +205,7 @@ def get_ema_weights(state: optax.OptState, params: optax.Params) -> optax.Params
     def folded(param: Any, average: Any) -> Any:
         if param is None or average is None:
             return param
-        blend = kept * paging.to_device(average) + (1 - kept) * jnp.float32(param)
-        return blend.astype(jnp.result_type(param))
+        blend = kept * paging.to_device(average) + (1 - kept) * jnp.float32(paging.to_device(param))
+        return paging.beside(blend.astype(jnp.result_type(param)), param)
 
     return flat.rebuild([folded(x, averages.get(path)) for path, x in weights.items()])

@@ -14,6 +14,7 @@ from quantopt._fusion.plan import Plan, find
 from quantopt._fusion.rounding import usual_results
 from quantopt._fusion.traced import TracedUpdate
 from quantopt._trees import apply_updates, arrays_in
+from quantopt.ops import paging
 from quantopt.ops.stochastic import HALF_TYPES
 from quantopt.training import loss_scale
 
@@ -103,7 +104,9 @@ def plan_of(
 
 
 def _changes_nothing(arguments: tuple[Any, Any, Any], extra: dict[str, Any]) -> bool:
-    """Outside ``jit`` nothing can be donated, so the pass is only for rounding and loss scales."""
+    """Outside ``jit`` nothing can be donated, so the pass is only needed only in a few cases."""
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments))
     half = any(param.dtype in HALF_TYPES for param in arrays_in(arguments[2]))
-    return not (traced or half or extra.get("loss_scale") is not None)
+    return not (
+        traced or half or paging.is_on_host(arguments[2]) or extra.get("loss_scale") is not None
+    )

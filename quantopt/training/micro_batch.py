@@ -24,7 +24,8 @@ def weight_of(extra: dict[str, Any], required: bool = False) -> jax.Array | None
     if weight is None and required:
         raise TypeError(
             "With weighted=True, each update needs weight=, such as the number of tokens that the "
-            "micro-batch's loss is a mean of."
+            "micro-batch's loss is a mean of. Flax's TrainState passes no keyword on, so "
+            "with that, call quantopt.apply_gradients yourself."
         )
     if weight is None:
         return None

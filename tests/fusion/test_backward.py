@@ -260,7 +260,10 @@ def test_on_a_gpu_the_backward_pass_does_not_run_ahead_of_the_steps(stacked):
     with cards.aimed_at(cards.CARDS["H100"]):
         jaxpr = jax.make_jaxpr(quantopt.step_in_backward(loss, tx))(params, state, X)
     first_layer, output_layer = jaxpr.outvars[0], jaxpr.outvars[len(jax.tree.leaves(params)) - 1]
-    assert output_layer in Graph(jaxpr).needed_for([first_layer])
+    needed = Graph(jaxpr).needed_for([first_layer])
+    assert output_layer in needed
+    # The same goes for its share of grad_norm, or XLA keeps the gradient to reduce it at the end.
+    assert any(e.params.get("name") == "totals_of" and e.outvars[0] in needed for e in jaxpr.eqns)
 
 
 def temporaries(loss):

@@ -18,6 +18,8 @@ from hypothesis import strategies as st
 from jax import lax
 
 import quantopt
+from quantopt._fusion.jaxprs import Graph
+from quantopt._inspect import cards
 
 WIDTH, LAYERS = 64, 3
 ONE_DEVICE = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "x"), jax.P())
@@ -78,8 +80,8 @@ CHAINS = {
     "averaged": quantopt.ema_weights(ADAMW, 0.5),
     "master": optax.chain(ADAMW, quantopt.master_weights()),
     "scaled after": optax.chain(ADAMW, optax.scale(0.5)),
-    "Optax": optax.adamw(0.01),
-    "Optax's wrapper": optax.MultiSteps(ADAMW, 2),
+    "Optax": quantopt.in_place(optax.adamw(0.01)),
+    "Optax's wrapper": quantopt.in_place(optax.MultiSteps(ADAMW, 2)),
     "quantized Optax": quantopt.quantize_state(optax.adan(0.01)),
     "trust ratio": quantopt.lamb8bit(0.01),
     "Muon": quantopt.muon8bit(0.01),
@@ -88,12 +90,11 @@ CHAINS = {
     ),
     "reads new weights": optax.chain(ADAMW, optax.keep_params_nonnegative()),
 }
-NAMES = {tx: name for name, tx in CHAINS.items()}  # Outside jit, Optax cannot init from the host.
 
 
 def train(loss, tx, params, *args):
     step = jax.jit(quantopt.step_in_backward(loss, tx, update_norm=True), donate_argnums=(0, 1))
-    state = (jax.jit(tx.init) if "Optax" in NAMES.get(tx, "") else tx.init)(params)
+    state = tx.init(params)
     for _ in range(4):
         params, state, metrics = step(params, state, *args)
     return params, metrics
@@ -208,6 +209,17 @@ def test_what_is_fetched_whole_is_named(cause):
     assert "args[0]['stack']" in repr(frozen.explain(X, shapes))
 
 
+def test_on_a_gpu_no_copy_can_start_far_ahead_of_its_use():
+    def loss(layers, x):
+        return functools.reduce(lambda x, w: layer(x, w)[0], layers, x).sum()
+
+    layers = quantopt.to_host([jax.ShapeDtypeStruct((WIDTH, WIDTH), jnp.float32)] * 6)
+    with cards.aimed_at(cards.CARDS["H100"]):
+        jaxpr = jax.make_jaxpr(quantopt.with_host_weights(loss))(layers, X)
+    copies = [eqn.outvars[0] for eqn in jaxpr.eqns if eqn.primitive.name == "device_put"]
+    assert len(copies) == 6 and copies[1] in Graph(jaxpr).needed_for(copies[-1:])
+
+
 def test_a_usual_model_is_not_warned_of():
     step = quantopt.step_in_backward(loss_of(["matrix", "scan", "gain"]), ADAMW)
     assert "host" not in repr(step.explain(quantopt.to_host(weights()), X))
@@ -239,6 +251,17 @@ def test_each_length_of_batch_is_compiled_once(place):
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert len(lowered) == 2
+
+
+def test_outside_jit_they_can_be_stepped_and_averaged():
+    def average(params):
+        tx = quantopt.ema_weights(optax.adamw(0.01), 0.5)
+        params, state = quantopt.apply_gradients(tx, weights(), tx.init(params), params)
+        return quantopt.get_ema_weights(state, params)
+
+    found = average(quantopt.to_host(weights()))
+    assert homes(found) == {"pinned_host"}
+    assert_close(*jax.device_get((found, average(weights()))), 1e-6)
 
 
 def test_a_mesh_is_refused():
