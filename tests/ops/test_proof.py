@@ -122,8 +122,7 @@ def test_a_transformer_needs_few_trials_and_a_sound_kernel_is_used_in_silence(st
     stand_in(functools.partial(cpu.step))
     widths = [(768, 2304), (768, 768), (768, 3072), (3072, 768), (50257, 768), (1024, 768), (768,)]
     params = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in widths * 2]
-    tx = quantopt.adamw8bit(1e-3, nesterov=True)  # The stand-in has no short form for plain Adam.
-    before = proof._trial_failure.cache_info().misses
+    tx, before = quantopt.adamw8bit(1e-3), proof._trial_failure.cache_info().misses
     with warnings.catch_warnings(action="error"):
         jitted = jax.jit(functools.partial(step, tx, "update"))
         assert cpu.TARGET in jitted.lower(params, jax.eval_shape(tx.init, params), params).as_text()

@@ -94,6 +94,8 @@ def filled(spec: StepSpec, shapes: Operands, seed: int) -> Operands:
     rng = np.random.default_rng(seed)
     shared = SharedScalars(0.5, l2=0.25 * spec.coupled_decay, rate=0.75, shrink=0.125)
     own = np.linspace(0.9, 0.3, len(spec.rule.Scalars._fields))
+    if getattr(spec.rule, "plain", False):  # Adam promises this.
+        own[spec.rule.Scalars._fields.index("g_weight")] = 0
 
     def normal(like: Any, size: float = 1.0) -> Any:
         if like is None:
