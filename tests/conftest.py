@@ -8,8 +8,9 @@ import hypothesis
 import jax
 import pytest
 
-# Most of the suite's time goes into compiling small programs, which these halve.
-_QUICK = ["--xla_cpu_parallel_codegen_split_count=1"]
+# Most of the suite's time goes into compiling small programs, which these make far quicker.
+# The nightly run turns LLVM's optimizations back on, through XLA_FLAGS.
+_QUICK = ["--xla_cpu_parallel_codegen_split_count=1", "--xla_backend_optimization_level=0"]
 if jax.__version_info__ < (0, 11):
     _QUICK.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*_QUICK, os.environ.get("XLA_FLAGS", "")]).strip()
