@@ -68,7 +68,8 @@ READERS = {
 )
 def test_an_update_that_is_read_takes_one_kernel(dtype, tx, reader):
     found = outputs(compiled(tx, large(dtype), READERS[reader]))
-    assert found == ["direction" if dtype == "float32" else "move"] * 2
+    half = "update" if reader == "scaled" and tx is ADAMW else "move"  # That sum is rounded later.
+    assert found == ["direction" if dtype == "float32" else half] * 2
 
 
 @pytest.mark.parametrize("last", [optax.identity(), quantopt.master_weights()])

@@ -57,6 +57,7 @@ def operands(rule, layout, rng, corrupt):
 @example(rule=rules.Adam(), shape=(3, 203), block=64, bits=4, seed=0)
 @example(rule=rules.Lion(), shape=(2, 768), block=64, bits=4, seed=0)
 @example(rule=rules.Momentum(), shape=(5, 512), block=64, bits=4, seed=0)
+@example(rule=rules.Adam(), shape=(19,), block=32, bits=8, seed=0)
 @example(rule=rules.Momentum(), shape=(1,), block=64, bits=4, seed=0)
 def test_kernels_agree_and_state_heals(rule, shape, block, bits, seed):
     layout, rng, spec = (
@@ -77,12 +78,17 @@ def test_kernels_agree_and_state_heals(rule, shape, block, bits, seed):
         parts = (zip(r.moments, r.metas, rule.moments.values(), strict=True) for r in results)
         return results, [[decode_array(c, m, layout, k) for c, m, k in part] for part in parts]
 
-    (expected, *others), values = every_kernel(operands(rule, layout, rng, corrupt=False))
+    x = operands(rule, layout, rng, corrupt=False)
+    (expected, *others), values = every_kernel(x)
     assert np.isfinite(values).all()
     for found in others:
         np.testing.assert_allclose(found.update, expected.update, rtol=1e-5, atol=1e-30)
         for a, b in zip(found.moments, expected.moments, strict=True):
-            assert np.sum(a != b) <= 1 + 0.02 * a.size
+            differ = np.asarray(a != b)
+            if a.shape == shape:  # A square that overflows may get either code beside the largest.
+                assert abs(np.int8(np.asarray(a - b))).max() <= 1
+                differ = differ & (abs(x.grad) < 2.0**63)
+            assert differ.sum() <= 1 + 0.02 * a.size
 
     _, values = every_kernel(operands(rule, layout, rng, corrupt=True))
     assert np.isfinite(values).all()

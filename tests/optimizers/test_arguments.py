@@ -42,6 +42,7 @@ OTHER |= {"preconditioning": "aol", "consistent_rms": 0.2, "adam_learning_rate":
 OTHER |= {"adam_b1": 0.5, "adam_b2": 0.5, "adam_eps_root": 0.1, "adam_weight_decay": 0.3}
 OTHER |= {"muon_weight_dimension_numbers": {"w": None, "b": None}}
 OTHER["shardings"] = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "x"), jax.P("x"))
+SAME_RULE = {"foreach", "fused", "capturable", "differentiable"}  # They pick PyTorch's code.
 
 
 def options_of(name):
@@ -107,7 +108,7 @@ def slow_if_a_variant(name):
 def test_every_argument_acts_or_raises(name, monkeypatch):
     monkeypatch.setattr("quantopt.ops.ordering._platform", lambda: "cuda")  # Pages floats too.
     updates, placement = unchanged(name)
-    for key in options_of(name):
+    for key in options_of(name).keys() - SAME_RULE:
         try:
             tx = build(name, **{key: other_value(name, key)})
         except ValueError as error:
