@@ -8,9 +8,8 @@ import hypothesis
 import jax
 import pytest
 
-# Most of the suite's time goes into compiling small programs, which these make far quicker.
-# The nightly run turns LLVM's optimizations back on, through XLA_FLAGS.
-_QUICK = ["--xla_cpu_parallel_codegen_split_count=1", "--xla_backend_optimization_level=0"]
+# Most of the suite's time goes into compiling small programs, which these halve.
+_QUICK = ["--xla_cpu_parallel_codegen_split_count=1"]
 if jax.__version_info__ < (0, 11):
     _QUICK.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*_QUICK, os.environ.get("XLA_FLAGS", "")]).strip()
@@ -27,20 +26,34 @@ hypothesis.settings.load_profile("quantopt")
 
 pytest.register_assert_rewrite("cases", "kernel_cases")
 
-QUICK_CASES = 2
+QUICK_CASES, SAMPLED_CASES = 1, 4
+_NIGHTLY = bool(os.environ.get("QUANTOPT_NIGHTLY"))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Leaves a few cases of each parametrized test in the quick tier, and makes the others wide."""
+    """Leaves one case of each parametrized test in the quick tier, and makes the others wide.
+
+    Of a ``sampled`` test, all but a few cases run only at night.
+    """
     sweeps = collections.defaultdict(list)
     for item in items:
-        if not any(map(item.get_closest_marker, ["slow", "wide"])):
+        if not item.get_closest_marker("slow"):
             sweeps[item.nodeid.partition("[")[0]].append(item)
     for name, cases in sweeps.items():
         random.Random(name).shuffle(cases)
-        for item in cases[QUICK_CASES:]:
-            item.add_marker("wide")
+        for n, item in enumerate(cases):
+            if n >= SAMPLED_CASES and item.get_closest_marker("sampled") and not _NIGHTLY:
+                item.add_marker("slow")
+            elif n >= QUICK_CASES or item.get_closest_marker("runs_long"):
+                item.add_marker("wide")
+
+
+@pytest.fixture(autouse=True)
+def _compile_quickly(request):
+    """Turns LLVM's optimizations off, except at night and where running costs more than they do."""
+    is_optimized = _NIGHTLY or request.node.get_closest_marker("runs_long") is not None
+    jax.config.update("jax_disable_most_optimizations", not is_optimized)
 
 
 @pytest.fixture

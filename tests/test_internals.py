@@ -13,7 +13,7 @@ from jax import lax
 
 import quantopt
 from quantopt._fusion import at_sum, handover, history
-from quantopt.ops import donation
+from quantopt.ops import call, donation
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 STACK, SGD = normal((8, 128, 128), 1) / 11, quantopt.sgd8bit(0.5, 0.9)
@@ -90,6 +90,7 @@ def test_a_step_on_automatic_mesh_axes():
 
 
 def test_lowering_knows_that_it_is_for_export():
+    call._warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="export"):
         exported = jax.export.export(jax.jit(lambda p: step(SGD, p, p)))(STACK)
     assert_close(exported.call(STACK), STACK / 2)

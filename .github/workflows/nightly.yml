@@ -31,7 +31,7 @@ jobs:
       # Flax can lag behind JAX. The tests that do not import it must still run.
       - run: pytest -n 2 -m "not slow" --continue-on-collection-errors
         env:
-          XLA_FLAGS: --xla_backend_optimization_level=3
+          QUANTOPT_NIGHTLY: "1"
 
   downstream:
     runs-on: ubuntu-latest

@@ -25,6 +25,7 @@ def example(name):
 lm, train_lm = example("lm"), example("train_lm")
 
 
+@pytest.mark.runs_long
 def test_a_few_steps_end_with_the_comparison(tmp_path):
     command = [
         sys.executable,

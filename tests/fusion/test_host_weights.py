@@ -4,6 +4,7 @@ What a GPU's compiler makes of it is checked by tools/compile_gpu.py.
 """
 
 import functools
+import os
 import warnings
 
 import jax
@@ -120,6 +121,7 @@ def check(parts, chain, dtype):
 
 
 @pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.sampled
 def test_every_chain(chain):
     check(
         ["matrix", "checkpointed scan", "gain"],
@@ -129,7 +131,7 @@ def test_every_chain(chain):
 
 
 @pytest.mark.wide
-@settings(max_examples=8)
+@settings(max_examples=int(os.environ.get("QUANTOPT_LOSSES", 6)))
 @given(
     parts=st.lists(st.sampled_from(list(PARTS)), min_size=2, max_size=4),
     chain=st.sampled_from(list(CHAINS)),

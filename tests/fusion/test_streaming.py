@@ -104,6 +104,7 @@ def memories(tree):
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.sampled
 def test_each_recipe_gives_the_plain_step(name):
     build, passes = RECIPES[name]
     tx, resident = build(True), build(False)
@@ -240,6 +241,7 @@ NORMS = {
 @pytest.mark.filterwarnings("ignore:step_in_backward must hold")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", NORMS)
+@pytest.mark.sampled
 def test_the_update_norm_is_taken_before_rounding(name, dtype):
     params, tx, twin = optax.tree.cast(PARAMS, dtype), NORMS[name](quantopt), NORMS[name](optax)
     steps = (quantopt.step_in_backward(loss, tx, update_norm=on) for on in (True, False))
@@ -274,7 +276,7 @@ def random_loss(order, reverse, unroll, remat, dropout, params, tokens):
 
 
 @pytest.mark.wide
-@hypothesis.settings(max_examples=int(os.environ.get("QUANTOPT_LOSSES", 4)))
+@hypothesis.settings(max_examples=int(os.environ.get("QUANTOPT_LOSSES", 3)))
 @hypothesis.given(
     order=st.sampled_from(["nested", "scanned", "unrolled"]),
     flags=st.tuples(

@@ -99,6 +99,7 @@ def train_step_bytes(model, tx, batch):
 @pytest.mark.parametrize("model", [Mlp(), Transformer()], ids=["mlp", "transformer"])
 @pytest.mark.parametrize("batch", [(2, 32), (16, 128)], ids=["tiny", "usual"])
 @each_case(CORE)
+@pytest.mark.sampled
 def test_a_train_step_keeps_the_saving(case, batch, model, clip, record_property):
     before = [optax.clip_by_global_norm(1.0)] if clip else []
     (ours, our_state), (twin, twin_state) = (

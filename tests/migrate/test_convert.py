@@ -49,6 +49,7 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+@pytest.mark.sampled
 def test_from_optax_through_each_codec_and_back(recipe, request):
     twin = recipe(optax)
     _, state = advance(twin, twin.init(PARAMS), range(5))

@@ -189,6 +189,7 @@ def test_every_length_of_a_last_vector(isa):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16], ids=["float32", "bfloat16"])
+@pytest.mark.runs_long
 def test_real_widths_step_in_place_as_through_xla(dtype, isa):
     """Their blocks have 72, 80, 96, 120 and 125 values, and those of 1027 have 128 and 3."""
     found, expected = (real_widths(dtype, backend) for backend in ("cpu", "xla"))

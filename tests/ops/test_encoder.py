@@ -69,6 +69,7 @@ def assert_unbiased(kind, bits, memory, *stream):
 
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.runs_long
 def test_averages_are_unbiased(kind, bits):
     """Steady, periodic and noisy inputs, with decays from 0.9 to 0.9999."""
     for stream in streams():
@@ -86,6 +87,7 @@ def test_a_gradient_in_time_with_the_dither_is_unbiased(bits, memory, period):
 
 
 @pytest.mark.parametrize(("bits", "limit"), [(8, 0.2), (4, 0.6)])
+@pytest.mark.runs_long
 def test_a_gradient_in_time_with_the_dither_stays_within_the_stated_limit(bits, limit):
     """These were the worst of all periods up to 100, and of the dither's own near repeats."""
     for memory, period in [(2, 5), (2.5, 46), (2.5, 84), (3, 14), (3, 34), (3, 140)]:
@@ -113,6 +115,7 @@ def total_updates(tx, gradient, first, last):
 
 @each_backend
 @pytest.mark.parametrize(("momentum", "limit"), [(0.99, 0.005), (0.999, 0.02)])
+@pytest.mark.runs_long
 def test_each_momentum_finds_a_steady_gradient(momentum, limit, backend):
     tx = quantopt.sgd8bit(1 - momentum, momentum, backend=backend)
     total, _ = total_updates(tx, lambda t: STEADY, 10_000, 20_000)
@@ -120,6 +123,7 @@ def test_each_momentum_finds_a_steady_gradient(momentum, limit, backend):
 
 
 @each_backend
+@pytest.mark.runs_long
 def test_neighbours_of_a_huge_spike_keep_moving_at_4_bits(backend):
     """Each block gets one spike, from 1e7 to 1e10 times its gradients."""
     place = np.arange(4096)

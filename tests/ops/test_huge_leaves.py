@@ -53,6 +53,7 @@ def test_triton(spec, x, triton_modules):
 
 
 @each_step
+@pytest.mark.sampled
 def test_tpu(spec, x):
     """Three int32 indices name each window of an array. The last window must cover its end."""
     target = Target("tpu", "TPU v5 lite", interpret="tpu")

@@ -94,6 +94,7 @@ def trained(backend, dtype=jnp.float32, axes=None):
 
 @pytest.mark.parametrize("axes", [None, "Auto", "Explicit"])
 @pytest.mark.parametrize("kernel", SABOTAGE, ids=lambda kernel: kernel.__name__)
+@pytest.mark.sampled
 def test_xla_takes_over_from_a_broken_kernel_with_one_warning(kernel, axes, stand_in):
     stand_in(kernel)
     found, (warning,) = trained("auto", axes=axes)
@@ -130,6 +131,7 @@ def test_a_transformer_needs_few_trials_and_a_sound_kernel_is_used_in_silence(st
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+@pytest.mark.sampled
 def test_a_sound_kernel_passes_for_every_rule_and_output(rule):
     steps = list(zip(*sample_of(rule), strict=True))
     steps += zip(*moves_of(rule), strict=True) if rule == rules.Adam() else []

@@ -39,6 +39,7 @@ def lowered(tx, param, mesh=None):
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+@pytest.mark.sampled
 def test_interpreted_kernel_agrees_with_xla(rule):
     assert_agrees_with_xla(interpreted, *sample_of(rule), QUICK)
 

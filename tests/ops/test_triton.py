@@ -62,6 +62,7 @@ def part_of(rule, part):
 
 @each_rule
 @each_part
+@pytest.mark.sampled
 def test_interpreted_kernel_agrees_with_xla(rule, part):
     kernel = functools.partial(triton.step, target=Target("cuda", interpret="triton"))
     assert_agrees_with_xla(kernel, *part_of(rule, part), QUICK)
@@ -69,6 +70,7 @@ def test_interpreted_kernel_agrees_with_xla(rule, part):
 
 @each_rule
 @each_part
+@pytest.mark.sampled
 def test_kernel_lowers_for_cuda(rule, part, triton_modules):
     specs, inputs = part_of(rule, part)
     with aimed_at(H100):

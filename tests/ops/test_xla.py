@@ -37,6 +37,7 @@ def test_xla_in_chunks_agrees_with_xla_at_once(shape, in_place, monkeypatch):
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+@pytest.mark.sampled
 def test_an_accelerators_two_passes_agree_with_one(rule):
     two_passes = functools.partial(xla.step, target=Target("rocm"))
     assert_agrees_with_xla(two_passes, *sample_of(rule), QUICK)

@@ -105,6 +105,7 @@ def slow_if_a_variant(name):
 
 
 @pytest.mark.parametrize("name", [slow_if_a_variant(name) for name in BUILDERS])
+@pytest.mark.sampled
 def test_every_argument_acts_or_raises(name, monkeypatch):
     monkeypatch.setattr("quantopt.ops.ordering._platform", lambda: "cuda")  # Pages floats too.
     updates, placement = unchanged(name)

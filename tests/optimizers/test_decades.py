@@ -26,6 +26,7 @@ def quietest_updates(tx, shape, scales):
 
 @each_backend
 @pytest.mark.parametrize(("shape", "scales"), SCALES.values(), ids=SCALES)
+@pytest.mark.runs_long
 def test_the_quietest_values_step_as_in_float32(shape, scales, backend):
     for name, arguments in (
         ("sgd", (1.0, 0.9)),
@@ -52,6 +53,7 @@ def test_rare_tokens_move_as_far_behind_a_coded_accumulator():
 
 @each_backend
 @pytest.mark.parametrize("noise", [0.01, 0.02, 0.1])
+@pytest.mark.runs_long
 def test_adabelief_keeps_its_stride_on_steady_gradients(noise, backend):
     mean = normal((16, 259))  # Each row ends in values that fill no vector.
 

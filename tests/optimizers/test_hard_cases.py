@@ -125,6 +125,7 @@ class TestValues:
         if case is ADAM:
             assert relative_error(ours, twin) < NEIGHBOURS[codec]
 
+    @pytest.mark.runs_long
     def test_the_second_moment_does_not_stall(self, backend, codec):
         scale = np.where(np.arange(6000) < 1000, np.float32(1), np.float32(0.1))
         ours, twin = both(ADAM, backend, codec, scale[:, None] * NOISE[0])

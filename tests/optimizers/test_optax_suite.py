@@ -76,6 +76,8 @@ def check(test, reasons):
 
 
 @each_case("alias_test", "AliasTest", slow=["float32"])
+@pytest.mark.runs_long
+@pytest.mark.sampled
 def test_alias(codec, test, reasons, monkeypatch):
     for name in OURS:
         monkeypatch.setattr(alias, name, with_codec(name, CODECS[codec]))
@@ -83,6 +85,7 @@ def test_alias(codec, test, reasons, monkeypatch):
 
 
 @each_case("sharding_test", "ShardingTest")
+@pytest.mark.sampled
 def test_sharding(codec, test, reasons):
     """These hold optimizers that were built on import, so ours is given to the function itself."""
     name = test._testMethodName.rpartition("_")[2]

@@ -161,6 +161,7 @@ def test_muons_temporaries_are_a_layers():
 @pytest.mark.parametrize(("name", "field"), [("ademamix", "m2"), ("adagrad", "sum_of_squares")])
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.filterwarnings("ignore:quantize_state found")
+@pytest.mark.runs_long
 def test_slow_averages_neither_stall_nor_drift_in_50000_steps(name, field, fused):
     steady, noise = normal((4096,)), jnp.asarray(normal((1009, 4096), 1))
 

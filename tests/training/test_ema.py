@@ -35,6 +35,8 @@ def errors_of_average(tx, decay, steps, dtype=jnp.float32, after=lambda p: p, ev
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("decay", [0.99, 0.999, 0.9999])
+@pytest.mark.runs_long
+@pytest.mark.sampled
 def test_it_is_right_after_five_time_constants(decay, dtype):
     tx = quantopt.ema_weights(quantopt.adamw8bit(1e-3), decay)
     assert errors_of_average(tx, decay, round(5 / (1 - decay)), dtype) < 0.01
@@ -42,6 +44,7 @@ def test_it_is_right_after_five_time_constants(decay, dtype):
 
 @pytest.mark.wide
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.runs_long
 def test_it_is_right_at_a_fine_tunes_rate(dtype):
     tx = quantopt.ema_weights(quantopt.adamw8bit(1e-6), 0.9999)
     assert errors_of_average(tx, 0.9999, 50_000, dtype) < 0.01

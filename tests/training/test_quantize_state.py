@@ -60,6 +60,8 @@ def train(tx, batches):
 
 
 @pytest.mark.parametrize("name", EVERY_OPTAX)
+@pytest.mark.runs_long
+@pytest.mark.sampled
 def test_every_optax_optimizer_trains_as_in_float32(name):
     build = EVERY_OPTAX[name]
     plain = build.func(RATES.get(name, *build.args), **build.keywords | OPTIONS.get(name, {}))

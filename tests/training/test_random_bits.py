@@ -50,6 +50,8 @@ def noise(i, params):
 
 @pytest.mark.parametrize("count", COUNTS)
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.runs_long
+@pytest.mark.sampled
 def test_the_error_does_not_depend_on_the_count(name, count):
     exact = moved(optax.sgd(1e-3), jnp.float32, noise)
     usual, found = (

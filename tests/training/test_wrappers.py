@@ -38,6 +38,7 @@ def kernel(tree):
     ],
     ids=["kernel", "xla", "optax"],
 )
+@pytest.mark.runs_long
 def test_master_weights_add_up_1000_small_steps(optimizer, dtype, path):
     params = {"half": np.ones(4096, dtype), "wide": np.ones(3, np.float32)}
     grads = jax.tree.map(lambda x: np.ones((1000, *x.shape), x.dtype), params)
