@@ -22,7 +22,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.tree_util import PyTreeDef
 
 from quantopt._version import __version__
-from quantopt.ops import backends, sharding, vmap
+from quantopt.ops import backends, partitioner, sharding, vmap
 from quantopt.ops.backends import proof, xla
 from quantopt.ops.backends.base import BackendName, Target
 from quantopt.ops.operands import Operands, Results
@@ -89,7 +89,7 @@ def _sharded_step(call: _KernelCall, placed: NamedSharding | None, x: Operands) 
         if mesh.empty:
             return _bind(dataclasses.replace(call, unsharded=True), x)
         placed = _guess_sharding(mesh, x)
-    runner = functools.partial(sharding.as_compiled, f"{__version__} {call}")
+    runner = functools.partial(partitioner.as_compiled, f"{__version__} {call}")
     if placed is not None:
         runner = functools.partial(sharding.as_named, placed)
     return sharding.per_shard(functools.partial(_bind, call), spec, x, runner)

@@ -2,7 +2,7 @@
 
 A bare custom call would make the partitioner gather its operands. Manual axes need nothing,
 explicit axes show in the types and take ``shard_map``, and automatic axes are known only to the
-compiler, which ``custom_partitioning`` asks. TPUs do not have that, so there the sharding must be
+compiler, which ``partitioner.py`` asks. TPUs do not have that, so there the sharding must be
 named, or else is guessed.
 """
 
@@ -10,15 +10,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from quantopt.ops.codec.layout import Layout, Shape
 from quantopt.ops.exchange import Exchange
@@ -71,7 +68,7 @@ def _layout(x: Operands, batch: int) -> Layout:
     return Layout.read(*(a.shape[batch:] for a in (x.grad, x.moments[0], x.metas[0])))
 
 
-def _parts(x: Operands, batch: int) -> Shape:
+def whole_parts(x: Operands, batch: int) -> Shape:
     """Returns, for each axis, the number of equal parts that no block straddles."""
     shape = x.grad.shape
     return (*shape[:batch], *_layout(x, batch).parts) if x.metas else shape
@@ -103,11 +100,11 @@ def on_whole_blocks(
     return tuple(jax.sharding.reshard(array, fit(placed, array.shape)) for array in results)
 
 
-def _on_shards(
+def on_shards(
     step: Step, x: Operands, shardings: Operands, mesh: Any, batch: int
 ) -> tuple[Step, Operands]:
     """Returns what each device runs, and the specs of its operands. It steps whole blocks."""
-    parts = _parts(x, batch)
+    parts = whole_parts(x, batch)
     # Follow the most finely sharded array. The state comes first, so that it wins a tie.
     arrays = jax.tree.leaves((shardings.moments, shardings.param, shardings.grad))
     wanted = max(
@@ -198,15 +195,15 @@ def _explicit(step: Step, spec: StepSpec, x: Operands, on_auto_axes: Runner, bat
     def place(array: jax.Array, where: PartitionSpec) -> jax.Array:
         return jax.sharding.reshard(array, NamedSharding(mesh, where))
 
-    exchanging, specs = _on_shards(on_shard, x, types, mesh, batch)
+    exchanging, specs = on_shards(on_shard, x, types, mesh, batch)
     results = on_explicit_shards(
         exchanging,
         mesh,
         in_specs=(specs,),
-        out_specs=_of_results(spec, x, specs),
+        out_specs=of_results(spec, x, specs),
         check_vma=bool(varying_axes(x.grad)),  # Only to match a shard_map around this one.
     )(jax.tree.map(place, x, specs))
-    was = _of_results(spec, x, types)
+    was = of_results(spec, x, types)
     return jax.tree.map(lambda array, sharding: place(array, sharding.spec), results, was)
 
 
@@ -225,12 +222,12 @@ def as_named(placed: NamedSharding, step: Step, spec: StepSpec, x: Operands, bat
     automatic = [tuple(name for name in names if name in mesh.auto_axes) for names in split]
     wanted = NamedSharding(mesh, _spec([()] * batch + automatic))
     shardings = jax.tree.map(lambda _: wanted, x)
-    on_shard, specs = _on_shards(lambda x: step(_vary_alike(x)), x, shardings, mesh, batch)
+    on_shard, specs = on_shards(lambda x: step(_vary_alike(x)), x, shardings, mesh, batch)
     return jax.shard_map(
         on_shard,
         mesh=mesh,
         in_specs=(specs,),
-        out_specs=_of_results(spec, x, specs),
+        out_specs=of_results(spec, x, specs),
         axis_names=set(mesh.auto_axes),
         check_vma=bool(varying_axes(x.grad)),
     )(x)
@@ -241,7 +238,7 @@ def by_rows(mesh: Any, x: Operands) -> NamedSharding:
     return NamedSharding(mesh, _spec([tuple(mesh.auto_axes)][: x.grad.ndim]))
 
 
-def _of_results(spec: StepSpec, x: Operands, of_operands: Operands) -> Results:
+def of_results(spec: StepSpec, x: Operands, of_operands: Operands) -> Results:
     """Gives each result the sharding of the operand that it belongs with."""
     values = of_operands.grad if x.param is None else of_operands.param
     arrays = dict.fromkeys(spec.output.arrays(x), values)
@@ -278,93 +275,3 @@ def _vary_alike(x: Operands) -> Operands:
 def varying_axes(array: jax.Array) -> frozenset[Any]:
     """Returns the manual mesh axes along which the devices hold different parts of ``array``."""
     return jax.typeof(array).manual_axis_type.varying
-
-
-def as_compiled(label: str, step: Step, spec: StepSpec, x: Operands, batch: int) -> Results:
-    """A ``Runner`` that learns the sharding from the compiler.
-
-    The program that JAX caches does not hold ``step``, which is lowered later, for one shard. So it
-    holds a digest of ``label``, which must differ wherever the steps do.
-    """
-    leaves, tree = jax.tree.flatten(x)
-    # Inside a partly manual shard_map, the compiler hands `partition` shardings that have no mesh,
-    # so it cannot build a replicated one to fall back on. It can only pass on what it is given.
-    # These one-element arrays, one of each rank, are always replicated, and lend it theirs.
-    # There are two or more, and each carries a word of the digest.
-    ranks = sorted({array.ndim for array in leaves})
-    words = np.frombuffer(hashlib.sha512(label.encode()).digest(), np.uint32)
-    spares = [jnp.full((1,) * rank, word) for rank, word in zip(ranks, words, strict=False)]
-    # The step ignores these second copies. They tell the compiler how to split the gradient.
-    hints = jax.tree.leaves((x.moments[:1], x.param))
-    count, first_spare = len(leaves), len(leaves) + len(hints)
-
-    def flat_step(step: Step, *arrays: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(step(jax.tree.unflatten(tree, arrays[:count])))
-
-    def shard_step(step: Step, *arrays: jax.Array) -> list[jax.Array]:
-        # The compiler calls this under the user's mesh. Its explicit axes would leave sharding
-        # constraints in code that is already partitioned.
-        outer = jax.sharding.get_abstract_mesh()
-        if not outer.explicit_axes:
-            return flat_step(step, *arrays)
-        manual = outer.update_axis_types(dict.fromkeys(outer.axis_names, AxisType.Manual))
-        with jax.sharding.use_abstract_mesh(manual):
-            return flat_step(step, *arrays)
-
-    def partition(mesh: Any, args: Any, results: Any) -> tuple[Any, Any, Any, Any]:
-        shapes = jax.tree.unflatten(tree, args[:count])
-        given = jax.tree.map(lambda arg: arg.sharding, shapes)
-        on_shard = step
-        whole = {spare.ndim: spare.sharding for spare in args[first_spare:]}
-        if not all(isinstance(arg.sharding, NamedSharding) for arg in args):
-            ins = _without_specs(shapes, given, batch) or jax.tree.map(
-                lambda arg: whole[arg.ndim], shapes
-            )
-        else:
-            on_shard, specs = _on_shards(step, shapes, given, mesh, batch)
-            ins = jax.tree.map(functools.partial(NamedSharding, mesh), specs)
-        outs = jax.tree.leaves(_of_results(spec, shapes, ins))
-        flat_ins = *jax.tree.leaves((ins, ins.moments[:1], ins.param)), *whole.values()
-        return mesh, functools.partial(shard_step, on_shard), outs, flat_ins
-
-    from jax.experimental.custom_partitioning import custom_partitioning
-
-    call: Any = custom_partitioning(lambda *arrays: flat_step(step, *arrays))
-    call.def_partition(partition=partition, sharding_rule=_rule(spec, x, hints, spares))
-    return spec.results(x, call(*leaves, *hints, *spares))
-
-
-def _without_specs(x: Operands, given: Any, batch: int) -> Operands | None:
-    """Returns the state's sharding for all arrays, or ``None`` if that would cut blocks."""
-    chosen = (*given.moments, given.grad)[0]
-    local = chosen.shard_shape(x.grad.shape)
-    cuts = zip(x.grad.shape, local, _parts(x, batch), strict=True)
-    if any(length and parts % (whole // length) for whole, length, parts in cuts):
-        return None
-    for array in jax.tree.leaves((x.scalars, x.step_count, x.seed)):
-        if array.sharding.shard_shape(array.shape)[:batch] != local[:batch]:
-            return None
-    return given.map_values(lambda _: chosen)
-
-
-def _rule(spec: StepSpec, x: Operands, hints: list[jax.Array], spares: list[jax.Array]) -> str:
-    """Tells the partitioner which axes go together: those of one group, position and length.
-
-    If a result went with the gradient, it would lose its split wherever the two disagree. The exact
-    rule, which would tie metadata to its blocks, crashes the compiler when one is cut.
-    """
-
-    def axes(array: Any, group: str = "state") -> Any:
-        return " ".join(f"{group}{axis}n{length}" for axis, length in enumerate(array.shape))
-
-    lead = axes(x.step_count)
-    named = x.map_values(axes)._replace(
-        scalars=lead + " scalars",
-        step_count=lead,
-        seed=None if x.seed is None else lead,
-        grad=axes(x.grad, "grad"),
-        metas=tuple(axes(meta, "meta") for meta in x.metas),
-    )
-    ins = jax.tree.leaves(named) + [axes(hint, "grad") for hint in hints]
-    ins += [axes(spare, "spare") for spare in spares]
-    return f"{', '.join(ins)} -> {', '.join(jax.tree.leaves(_of_results(spec, x, named)))}"
