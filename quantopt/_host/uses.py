@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from jax.extend import core
@@ -12,13 +11,9 @@ from jax.extend import core
 from quantopt._fusion import jaxprs
 from quantopt._fusion.jaxprs import Equation, Graph, counts_of, variable
 from quantopt.ops import paging
-from quantopt.report import unit_for
 
 LEAST_SENT = 1 << 20
 """The bytes of the smallest residual that goes to the host."""
-
-_SLICES = ("slice", "dynamic_slice", "split", "unstack", "gather")
-_TOLERATED_SHARE = 0.1
 
 
 class Weight(NamedTuple):
@@ -43,6 +38,7 @@ class Uses:
 
     Attributes:
         weights: The variables that are never computed by themselves, but anew for each use.
+        eqns: The equations that a result depends on, if there are any weights.
         active: The variables that depend on the weights, or belong to the backward pass.
         forward: The equations of the forward pass, those that make residuals included.
         residuals: The large values that it keeps for the backward pass, before its last weight.
@@ -54,14 +50,14 @@ class Uses:
         self.active = graph.dependent_on(self.weights) | backward
         self._outputs = jaxprs.variables(graph.jaxpr.outvars)
         needed, self.forward = graph.needed_for(self._outputs), list[Equation]()
-        self._eqns = [
+        self.eqns = [
             eqn for eqn in graph.jaxpr.eqns if self.weights and jaxprs.reads(eqn.outvars, needed)
         ]
-        for eqn in filter(self._is_cheap, self._eqns):
+        for eqn in filter(self._is_cheap, self.eqns):
             (var,) = jaxprs.variables(eqn.invars)
             if weight := self.weights.get(var):
                 self.weights[eqn.outvars[0]] = Weight(weight.number, (*weight.then, eqn))
-        for eqn in self._eqns:
+        for eqn in self.eqns:
             if jaxprs.reads(eqn.invars, backward):
                 break
             self.forward.append(eqn)
@@ -85,12 +81,8 @@ class Uses:
     def _residuals(self) -> set[core.Var]:
         """What follows the last weight is needed again at once, unless that is a scan of layers."""
         last = max((i for i, eqn in enumerate(self.forward) if self.read_by(eqn)), default=0)
-        before = self.forward[:last]
-        before += [
-            e
-            for e in self.forward[last : last + 1]
-            if any(is_scanned(e, i) for i in self.read_by(e))
-        ]
+        before, final = self.forward[:last], self.forward[last : last + 1]
+        before += [eqn for eqn in final if any(is_scanned(eqn, i) for i in self.read_by(eqn))]
         forward = set(self.forward)
         return {
             var
@@ -111,47 +103,6 @@ class Uses:
             if getattr(var.aval, "memory_space", None) != paging.Space.Host
             if all(jaxprs.reads(reader.invars, self.backward) for reader in self.graph.readers(var))
         }
-
-    def fetched_whole(self) -> dict[int, str]:
-        """Says, by input, why a whole stack or most of the model comes to the device at once."""
-        sizes = {w.number: nbytes(var.aval) for var, w in self.weights.items() if not w.then}
-        inputs, found = self.graph.jaxpr.invars, dict[int, str]()
-        for eqn in self._eqns:
-            name = eqn.primitive.name.replace("remat2", "checkpoint")
-            whole = {i: w for i, w in self.read_by(eqn).items() if not comes_by_layer(eqn, i, w)}
-            numbers = {weight.number for weight in whole.values()}
-            # One matrix is an embedding or an output layer, which could come in no smaller part.
-            head = max((sizes[n] for n in numbers if inputs[n].aval.ndim == 2), default=0)
-            is_most = (
-                has_body(eqn) and sum(sizes[n] for n in numbers) - head > sum(sizes.values()) / 2
-            )
-            for i, weight in whole.items():
-                is_stack = inputs[weight.number].aval.ndim > 2 and (
-                    name in _SLICES or is_scanned(eqn, i)
-                )
-                if is_stack or is_most:
-                    what = "all its layers" if is_stack else "most of the model"
-                    found.setdefault(
-                        weight.number, f"one {name} fetches {what} from the host at once"
-                    )
-        return found
-
-    def warn_of_whole_fetches(self, names: Sequence[str]) -> None:
-        """Warns if :meth:`fetched_whole` has so much that the saving is in doubt."""
-        inputs, found = self.graph.jaxpr.invars, self.fetched_whole()
-        total = sum(nbytes(var.aval) for var, weight in self.weights.items() if not weight.then)
-        if (
-            size := sum(nbytes(inputs[number].aval) for number in found)
-        ) > _TOLERATED_SHARE * total:
-            number = max(found, key=lambda number: nbytes(inputs[number].aval))
-            unit, scale = unit_for(total)
-            warnings.warn(
-                f"quantopt must fetch {size / scale:.2f} of the {total / scale:.2f} {unit} of host "
-                f"weights whole. For {names[number]}, {found[number]}. Scan over the first axis of "
-                "stacked layers, and put any checkpoint, cond or loop around one layer only.",
-                RuntimeWarning,
-                stacklevel=4,
-            )
 
 
 def has_body(eqn: Equation) -> bool:

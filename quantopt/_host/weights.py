@@ -15,6 +15,7 @@ from quantopt._fusion import jaxprs
 from quantopt._fusion.jaxprs import Evaluation, Graph
 from quantopt._host.fetcher import Fetcher
 from quantopt._host.uses import Uses
+from quantopt._host.whole import warn_of_whole_fetches
 from quantopt._trees import short_name
 from quantopt.ops import paging
 
@@ -119,7 +120,7 @@ def with_host_weights(function: Callable[..., Any]) -> Callable[..., Any]:
             paging.device_types(host.arrays)
         )
         uses = Uses(Graph(jaxprs.inlined(jaxpr)), range(len(host.arrays)), set())
-        uses.warn_of_whole_fetches(host.names)
+        warn_of_whole_fetches(uses, host.names)
         model = Evaluation(uses.graph, host.arrays, Fetcher(uses, host.arrays))
         return jax.tree.unflatten(
             jax.tree.structure(shapes), model.finish(uses.graph.jaxpr.outvars)

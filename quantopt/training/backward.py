@@ -23,6 +23,7 @@ from quantopt._fusion.reasons import Blocker, Reason
 from quantopt._host.fetcher import Fetcher
 from quantopt._host.uses import Uses
 from quantopt._host.weights import HostArrays
+from quantopt._host.whole import fetched_whole, warn_of_whole_fetches
 from quantopt._trees import Flat, as_float_array, short_name
 from quantopt.ops import paging
 from quantopt.report import unit_for
@@ -158,7 +159,7 @@ class BackwardStep:
         schedule, fetcher, names = self._schedule(params, state, args, extra)
         grads = [grad.aval for grad in schedule.backward.grads]
         _warn_of_lost_saving(grads, [route.blocker for route in schedule.routes])
-        fetcher.uses.warn_of_whole_fetches(names)
+        warn_of_whole_fetches(fetcher.uses, names)
         new = run(schedule, params, fetcher, self.update_norm)
         return new.params, new.state, Metrics(*new.values, new.grad_norm, new.update_norm)
 
@@ -174,7 +175,7 @@ class BackwardStep:
 
         def look(params: optax.Params, args: Sequence[Any]) -> None:
             schedule, fetcher, names = self._schedule(params, self.tx.init(params), args, extra)
-            whole, routes = fetcher.uses.fetched_whole(), dict(enumerate(schedule.routes))
+            whole, routes = fetched_whole(fetcher.uses), dict(enumerate(schedule.routes))
             routes |= {n: Route(NEVER) for n in whole if n not in routes}
             rows = (
                 LeafTiming(
