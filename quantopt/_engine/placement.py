@@ -144,9 +144,8 @@ def committing(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
         placed = next(x.sharding for x in arrays if x.committed)
         if placed.num_devices > 1:
             return state
-        home = (
-            placed.update(spec=jax.P()) if isinstance(placed, NamedSharding) else placed
-        ).with_memory_kind("device")
+        home = placed.update(spec=jax.P()) if isinstance(placed, NamedSharding) else placed
+        home = home.with_memory_kind("device")
         return jax.tree.map(
             lambda x: x if getattr(x, "committed", True) else jax.device_put(x, home), state
         )

@@ -125,22 +125,16 @@ def will_it_fit(step: Callable[..., Any], *args: Any, card: str | None = None) -
         device = None if chosen else _device_of(shapes)
         is_gpu = device is None or device.platform == "gpu"
         options = paging.PAGING_OPTIONS if pages and is_gpu else {}
-        lowered, flags = (
-            given.lowered(shapes, found.donated),
-            options | (cards.OPTIONS if chosen else {}),
-        )
+        flags = options | (cards.OPTIONS if chosen else {})
+        lowered = given.lowered(shapes, found.donated)
         compiled = lowered.compile(flags or None)
-        used = compiled.memory_analysis()
-        on_card, on_host = _peaks(
-            used, given, shapes, found, device is not None and device.platform == "cpu"
-        )
+        used, is_cpu = compiled.memory_analysis(), device is not None and device.platform == "cpu"
+        on_card, on_host = _peaks(used, given, shapes, found, has_one_memory=is_cpu)
         limit, variables, notes = limits.on_device(chosen, device, on_card.total)
         pinned, on_pinning = limits.on_host(on_host.total * is_gpu)
         notes += on_pinning + ([] if has_kernel else [_WITHOUT_KERNEL])
-        if (
-            used.output_size_in_bytes - used.alias_size_in_bytes
-            > (on_card.weights + on_card.state) / 10 + _SMALL
-        ):
+        fresh = used.output_size_in_bytes - used.alias_size_in_bytes
+        if fresh > (on_card.weights + on_card.state) / 10 + _SMALL:
             notes.append("Its results take new memory. Donate both the weights and the state.")
         if found.constant_bytes > on_card.total / 10 + _SMALL:
             notes.append(_CLOSED_OVER)
