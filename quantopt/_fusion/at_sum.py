@@ -8,7 +8,8 @@ switch that makes the step return its exact update instead::
     update = 0.6 * update
     param + update  # Sets the step's switch, and returns round(param + update).
 
-Each step has a switch. The switches from one ``tx.update`` call share a parent that sets all.
+Each step that rounds has a switch. Each ``tx.update`` call has a parent switch, which turns on the
+switches of all that call's steps.
 """
 
 from __future__ import annotations
@@ -56,7 +57,8 @@ class _Steps(list[_Step]):
         except jax.errors.UnexpectedTracerError:  # The counters come from a trace that has ended.
             return None
         # If this + is not inside an Optax transformation, it is the final addition. Then switch
-        # every leaf of that tx.update call, since a later transformation may take a global norm.
+        # every leaf of that tx.update call, not only this one. A transformation between the steps
+        # and this addition may take a global norm, and so must see every leaf's exact update.
         if not any(origins.optax_callers()):
             for step in steps:
                 if step.can_switch and step.switch.parent:
@@ -67,7 +69,7 @@ class _Steps(list[_Step]):
 def expect(
     param: Any, switch: Switch, rounded: Any, counts: Sequence[Any], can_switch: bool
 ) -> None:
-    """Makes a later ``param + update`` set ``switch``, and call ``rounded`` for its result."""
+    """Records a step of ``param``, and makes a later ``param + update`` call ``rounded``."""
     if isinstance(param, jax.core.Tracer) and handover.works() and works():
         held = [weakref.ref(x) if isinstance(x, jax.core.Tracer) else lambda x=x: x for x in counts]
         steps = _Steps([*steps_of(param), _Step(switch, rounded, held, can_switch)])

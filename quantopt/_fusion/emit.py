@@ -96,13 +96,15 @@ class Emission(Evaluation):
     def prepared(self, eqn: Equation, grad: Any = None) -> LeafStep:
         """Returns a kernel's operation and operands with the plan's changes, but does not run it.
 
-        ``grad`` is the unscaled gradient. A caller that does not have it yet fills it in later.
+        ``grad`` is the gradient before the plan's factors multiply it. A caller that does not have
+        it yet fills it in later.
         """
         plan, step, x = self.plan, operation_of(eqn), operands_of(eqn)[0]
         assert isinstance(step, Kernel)
         wanted, changes = plan.read(eqn), dict[str, Any]()
         if eqn in plan.finals:
-            # "update" will be the chain's rounded output. Other readers get "exact" in its place.
+            # The step's "update" becomes the chain's output, and may be rounded. An equation inside
+            # the chain that reads it needs it unrounded, which the step returns as "exact".
             wanted = self._wanted | {"exact" if name == "update" else name for name in wanted}
             x, changes = x._replace(correction=None), {"rounding": None}
             if request := plan.leaves[plan.finals[eqn]].request:

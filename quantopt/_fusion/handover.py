@@ -112,7 +112,10 @@ TRIAL = Trial(wanted=frozenset({"update", "param"}))
     "optimizer is not last in its chain.",
 )
 def works() -> None:
-    """Checks that a marked update works as an array, and is not computed if only added."""
+    """Registers our rule for dead-code elimination, and checks the handover.
+
+    A marked update must still work as an array, and must not be computed if it is only added.
+    """
 
     def step(param: jax.Array) -> Any:
         _, _, update, new, *_ = primitive.bind(TRIAL, param)

@@ -40,7 +40,7 @@ def equation_of(value: Any) -> Any:
 
 
 def after_all(earlier: Sequence[Any]) -> jax.Array | None:
-    """Returns a 1 that depends on the large arrays in ``earlier``, if a CPU needs that."""
+    """Returns a 1 that XLA can compute only after the large arrays in ``earlier``. CPU only."""
     signals = [
         _sample(x)
         for x in earlier

@@ -11,9 +11,9 @@ from quantopt.ops import paging
 
 
 def seen_by_update(arrays: list[Any], state: Any, params: Any) -> list[Any]:
-    """Returns what to trace an update with. Only our paged state is shown to be on the host.
+    """Returns what to trace an update with. All but our own state is typed as if on the device.
 
-    Optax makes its own state like the parameters, so that is on the host if they are.
+    That includes Optax's state, which is on the host whenever the parameters are.
     """
     if not any(map(paging.is_away, jax.tree.leaves(params))):
         return arrays
@@ -36,7 +36,7 @@ def _our_arrays(node: Any, is_ours: bool) -> Iterator[Any]:
 
 
 class Copies:
-    """Copies on the device, for the variables that expect one. Unread ones cost nothing."""
+    """Copies host arrays to the device where a jaxpr expects them there. XLA drops unread ones."""
 
     def __init__(self) -> None:
         self._sources: dict[int, tuple[Any, Any]] = {}

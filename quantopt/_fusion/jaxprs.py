@@ -25,7 +25,7 @@ VIEWS = ("transpose", "sharding_constraint", "copy")
 
 
 def variable(atom: Any) -> Any:
-    """Returns ``None`` for a literal, which cannot be looked up."""
+    """Returns a variable as it is, and ``None`` for a literal, which cannot be a dict's key."""
     return atom if isinstance(atom, core.Var) else None
 
 
@@ -50,7 +50,7 @@ def reads(atoms: Iterable[Any], among: set[core.Var]) -> bool:
 
 
 def has_effects(eqn: Equation) -> bool:
-    """Whether running it changes anything outside. JAX also counts naming a mesh axis."""
+    """Whether it has a side effect. We ignore the effect that JAX records for using a mesh axis."""
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
 
 
@@ -155,7 +155,7 @@ class Evaluation:
         return self.get(list(atoms), [*also, *filter(has_effects, self._order)])
 
     def forget(self, forgotten: set[core.Var]) -> None:
-        """Has these computed anew."""
+        """Drops these variables' values, so that they are computed again when asked for."""
         self.values = {var: value for var, value in self.values.items() if var not in forgotten}
 
     def _read(self, atom: Any) -> Any:
@@ -174,7 +174,7 @@ def counts_of(scan: Equation) -> tuple[int, int]:
 
 
 def is_branch(eqn: Equation) -> bool:
-    """Whether this is a ``lax.cond`` or ``lax.switch``. Choosing by platform is neither."""
+    """Whether this is a ``lax.cond`` or ``lax.switch``, and not a ``lax.platform_dependent``."""
     return eqn.primitive.name == "cond" and not eqn.params.get("branches_platforms")
 
 
@@ -193,7 +193,7 @@ def run_branch(eqn: Equation, operands: list[Any], evaluate: Callable[..., Any])
 
 
 def inlined(jaxpr: core.ClosedJaxpr, *names: str) -> core.ClosedJaxpr:
-    """Inlines each ``jit`` that hides a primitive of these names, in branches too, or else all."""
+    """Inlines each ``jit`` that contains one of these primitives. With no names, inlines all."""
 
     def hides(eqn: Equation) -> bool:
         is_call = eqn.primitive.name in ("jit", "closed_call")

@@ -41,7 +41,7 @@ class Request(NamedTuple):
         rounding: The kind of rounding.
         path: The leaf's path as that transformation saw it, which seeds the random bits.
         step_count: That transformation's count.
-        correction: For ``master_weights``, the state's extra 8 bits of this parameter.
+        correction: The variable in which ``master_weights`` keeps 8 more bits of this parameter.
         lands: Whether to return a rounded update. False if the learning rate comes later in the
             chain, since that would rescale it.
     """
@@ -67,10 +67,10 @@ class LeafPlan(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """What :func:`find` returns. It refers to equations and variables, never to arrays.
+    """What :func:`find` returns. Its decisions refer to the jaxpr's equations and variables.
 
     Attributes:
-        traced: The jaxpr of ``tx.update``.
+        traced: The jaxpr of ``tx.update``, with the arguments that it was called with.
         leaves: A plan for each leaf.
         postponed: The equations, inside branches too, whose rounding moves to the chain's end.
         indirect: The 16-bit leaves whose update comes from a ``Step`` on a different array, as
@@ -99,7 +99,8 @@ class Plan:
     def reduced(self, eqn: Equation) -> list[tuple[bool, Gradient]]:
         """For each input of a ``SumOfSquares`` or ``AllFinite``, returns what to read instead.
 
-        The boolean is true if the array's total is already known. The source is then that total.
+        Each item is ``(is_known, gradient)``. If ``is_known``, the reduction has been computed
+        elsewhere, and ``gradient.source`` is its result rather than the array.
         """
         is_sum, (x,), found = isinstance(operation_of(eqn), SumOfSquares), operands_of(eqn), []
         for atom, factor in [x] if is_sum else x:
@@ -192,7 +193,7 @@ def find(
     3. It follows each scaled gradient to its source, and records which totals are known.
 
     Args:
-        traced: The jaxpr of ``tx.update``.
+        traced: The traced call of ``tx.update``.
         in_kernels: Pass ``False`` if the update will run inside a ``cond``. Kernels cannot write
             parameters there.
         unscaled: See :class:`Plan`.
@@ -216,7 +217,8 @@ def find(
         if isinstance(op, Scale):
             source, factors = plan.gradient(eqn.invars[0])
             plan.products[new] = Gradient(source, (*factors, eqn.invars[1]))
-        elif eqn in postponed and not isinstance(op, Step):  # It now returns its input.
+        elif eqn in postponed and not isinstance(op, Step):
+            # A postponed Round or AfterMaster is emitted as the identity, so look through it.
             plan.products[eqn.outvars[0]] = plan.gradient(eqn.invars[0])
         elif isinstance(op, Accumulate) and op.wanted > TOTALS:
             plan.totals[new.update] = Totals(new.squares, new.finite)

@@ -1,7 +1,7 @@
 """The one primitive that marks quantopt's work in a jaxpr.
 
 Each equation holds an :class:`Operation`, which our pass recognises, and an ordinary jaxpr that
-computes it. JAX uses that jaxpr to run, lower, differentiate and batch the equation.
+computes it. JAX runs, lowers, differentiates and batches the equation as it would that jaxpr.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ class Operation(Generic[Result, *Args]):
         return False
 
     def check(self) -> None:
-        """Called when the equation runs. Raise here if only a rewritten equation is valid."""
+        """Called when the equation runs. A marker that the pass should have removed raises here."""
 
 
 @dataclasses.dataclass(eq=False)

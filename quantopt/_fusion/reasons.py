@@ -14,7 +14,7 @@ _PUT_LAST = (
 
 
 class Reason(enum.Enum):
-    """Each value is a clause about one leaf, in which ``{}`` is a name, and the way out."""
+    """Each value is a pair of messages: the cause, with ``{}`` for a name, and the fix."""
 
     # These keep a leaf from being stepped in place.
     NOT_OURS = "no quantopt optimizer steps it directly", _USE_OURS
@@ -99,12 +99,12 @@ _OF_READERS = {
 
 
 class Blocker(NamedTuple):
-    """A reason, with its particulars.
+    """A reason, with the details that its message needs.
 
     Attributes:
         reason: The reason.
         name: The transformation, primitive or dtype that it speaks of.
-        of_sum: Whether it is about the sum in an accumulator that is paged or in codes.
+        of_sum: Whether it is about an accumulator's sum, rather than about a gradient.
     """
 
     reason: Reason
@@ -113,24 +113,24 @@ class Blocker(NamedTuple):
 
     @classmethod
     def read_by(cls, name: str) -> Blocker:
-        """Returns what the transformation of this name causes by reading a gradient."""
+        """Returns the blocker for a transformation that reads a whole gradient."""
         return cls(_OF_READERS.get(name, Reason.READ), name)
 
     def inside_accumulate(self) -> Blocker:
-        """Returns this, for the transformation that reads an accumulator's sum."""
+        """Rewords this blocker for a transformation that is inside ``accumulate``."""
         in_a_branch = Reason.IN_A_BRANCH, Reason.SKIP_RULE  # Both mean accumulate's own branch.
         reason = Reason.SUM_IN_A_BRANCH if self.reason in in_a_branch else self.reason
         return Blocker(reason, self.name, of_sum=True)
 
     @property
     def why(self) -> str:
-        """The clause."""
+        """The cause, as a clause about one leaf."""
         clause: str = self.reason.value[0]
         start = "the transformation inside accumulate needs the whole sum as floats on the device: "
         return (start if self.of_sum else "") + clause.format(self.name)
 
     @property
     def fix(self) -> str:
-        """The way out."""
+        """What the user can do."""
         end = " Or give accumulate no codec and no paging."
         return self.reason.value[1] + (end if self.of_sum else "")

@@ -1,4 +1,4 @@
-"""Rounds 16-bit parameters stochastically, and remembers each rounded update's exact one."""
+"""Rounds 16-bit parameters stochastically, and records what each update was before rounding."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Moving(Selective[*Args]):
     """An operation that moves a parameter.
 
     Attributes:
-        rounding: How its new ``param`` is rounded, or ``None`` for to the nearest value.
+        rounding: Which stochastic rounding its new ``param`` gets. ``None`` rounds to nearest.
         lands: Whether its ``update`` is the rounded one, ``new param - param``, or the exact one.
     """
 
@@ -144,12 +144,11 @@ class Rounder:
 
     @functools.cached_property
     def _counters(self) -> tuple[jax.Array, ...]:
-        """Up to eight int32 scalars of the state. Those named ``count`` are alike, so come last."""
+        """Up to eight int32 scalars of the state. Any named ``count`` come last, as they repeat."""
         pairs = jax.tree.leaves_with_path(self._state)
         pairs.sort(key=lambda pair: pair[0][-1:] == (GetAttrKey("count"),))
-        return tuple(x for _, x in pairs if getattr(x, "dtype", None) == jnp.int32 and not x.ndim)[
-            :8
-        ]
+        found = [x for _, x in pairs if getattr(x, "dtype", None) == jnp.int32 and not x.ndim]
+        return tuple(found[:8])
 
     def round(
         self, path: KeyPath, rounding: Rounding, update: jax.Array, *operands: Any
@@ -172,7 +171,8 @@ class Rounder:
         """Emits ``op``, and marks its results for later transformations and ``apply_updates``."""
         given = x.update if isinstance(op, Round) else x.grad
         lands, switch = op.rounding is not None and op.lands, None
-        # If an earlier step has overridden this parameter's +, do not bypass that with a handover.
+        # An earlier step of this parameter may need the overridden + to set its switch. A handover
+        # would bypass that +. If our update is rounded, take_over sets the switch instead.
         hands_over = lands or not op.rounding or not at_sum.steps_of(x.param)
         if op.rounding and "update" in op.wanted:
             switch = Switch(self._call)
@@ -197,7 +197,7 @@ def _rounded_sum(path: KeyPath, update: Any, param: Any, count: Any, *counters: 
 
 
 def check_one_rounding(path: KeyPath, first: Rounding, second: Rounding) -> None:
-    """Raises if one of two roundings of a leaf would be asked for and then ignored."""
+    """Raises if a leaf has ``master_weights`` and another explicit rounding. Only one can act."""
     if max(first, second) is Rounding.MASTER_WEIGHTS and min(first, second) > Rounding.OPTIMIZER:
         raise ValueError(
             f"{first.name.lower()}() and {second.name.lower()}() both round the update of "

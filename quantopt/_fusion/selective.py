@@ -1,4 +1,4 @@
-"""The base of the operations that compute only those of their results that are wanted."""
+"""A base class for operations that compute only the results that are wanted."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Selective(Operation[Stepped, *Args]):
         )
 
     def finished(self, new: Stepped, x: Any) -> Stepped:
-        """Drops the results that are not wanted, and splits the others as ``x.param`` is."""
+        """Drops the results that are not wanted, and shards the others like ``x.param``."""
         moves: dict[str, Any] = {
             name: placed_like(getattr(new, name), x.param) if name in self.wanted else None
             for name in ("update", "param", "exact")

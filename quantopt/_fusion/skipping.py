@@ -23,9 +23,9 @@ from quantopt.ops import paging
 
 
 def suits_kernels(traced: TracedUpdate, often: bool) -> bool:
-    """Whether a step is better skipped by its kernels than by a branch around it.
+    """Whether to skip a step by passing its kernels a flag, rather than with ``lax.cond``.
 
-    A flag that makes the kernels skip keeps the step in place. But the rest of the chain still
+    The flag keeps the step in place. But the rest of the chain still
     runs, and its results are discarded. That is wrong if the chain has side effects, and slow if it
     multiplies matrices and is skipped ``often``. Those chains go inside a ``lax.cond``.
     """
@@ -75,7 +75,7 @@ def _like(atom: Any, value: Any) -> Any:
 
 
 def _is_kept(graph: Graph, old: core.Var | None, new: Any) -> bool:
-    """Whether an array of the new state is the old one, or what a kernel wrote over that."""
+    """Whether ``new`` equals ``old`` after a skipped step, with no need for a ``where``."""
     eqn = graph.source(new)
     if eqn is None or not isinstance(operation_of(eqn), Kernel):
         return new is old

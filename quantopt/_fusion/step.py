@@ -42,7 +42,7 @@ class Kernel(Selective[Operands, Any]):
         update_dtype: The dtype of its update.
         decay: The weight decay that applies to it.
         has_rate: True if a learning rate or decay is applied. If not, the update is the direction.
-        skippable: Whether one of its scalars is a flag that skips the step.
+        skippable: Whether the scalars include a flag that skips the step.
         over_gradient: Whether the update may take the gradient's memory.
     """
 
@@ -63,7 +63,7 @@ class Kernel(Selective[Operands, Any]):
     def __call__(self, x: Operands, earlier: Any) -> Stepped:
         """Steps a leaf or a slice of one.
 
-        ``earlier`` only orders the kernels: paged state is not fetched until it is ready.
+        ``earlier`` is a previous kernel's result. Paged state is not fetched until that exists.
         """
         x = x._replace(step_count=jnp.astype(x.step_count, jnp.uint32))
         is_stored = paging.is_on_host(x) or isinstance(x.grad, streaming.Coded)
@@ -141,8 +141,8 @@ class Step(Kernel, Moving[Operands, Any]):
     """An optimizer's step, which picks its kernel by the results that are wanted.
 
     Attributes:
-        rounds: Whether the optimizer rounds stochastically. Unlike ``rounding``, this is also set
-            for a leaf that is not 16-bit.
+        rounds: Whether the user's optimizer is set to round stochastically. ``rounding`` is
+            ``None`` for a float32 leaf even then.
     """
 
     rounds: bool

@@ -75,7 +75,7 @@ class Stepper:
         return new
 
     def _fold(self, scalars: jax.Array, *factors: jax.Array) -> jax.Array:
-        """Returns one new vector for all the leaves that share these scalars and factors."""
+        """Folds the factors and the skip flag into the scalars. Leaves share the result."""
         key = id(scalars), *map(id, factors)
         if key not in self._folded:
             folded = scalars
