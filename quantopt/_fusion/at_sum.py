@@ -8,8 +8,9 @@ switch that makes the step return its exact update instead::
     update = 0.6 * update
     param + update  # Sets the step's switch, and returns round(param + update).
 
-Each step that rounds has a switch. Each ``tx.update`` call has a parent switch, which turns on the
-switches of all that call's steps.
+Each step that rounds has a switch. Each call of one of our transformations has a parent switch,
+which turns on the switches of all its steps. ``master_weights`` is never switched, because its
+state already includes the rounded update.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ class _Steps(list[_Step]):
     """The steps of one parameter. The parameter's overridden ``+`` calls this object."""
 
     def behind(self, update: Any) -> list[_Step]:
-        """Returns the steps whose ``tx.update`` call has contributed to ``update``."""
+        """Returns those steps whose transformation has contributed to ``update``."""
         calls = _calls_behind(update)
         return [step for step in self if step.switch.parent in calls]
 
@@ -57,7 +58,7 @@ class _Steps(list[_Step]):
         except jax.errors.UnexpectedTracerError:  # The counters come from a trace that has ended.
             return None
         # If this + is not inside an Optax transformation, it is the final addition. Then switch
-        # every leaf of that tx.update call, not only this one. A transformation between the steps
+        # the steps of all the leaves, not only this one. A transformation between the steps
         # and this addition may take a global norm, and so must see every leaf's exact update.
         if not any(origins.optax_callers()):
             for step in steps:
@@ -77,7 +78,7 @@ def expect(
 
 
 def take_over(param: Any, update: Any) -> None:
-    """Makes the steps that ``update`` depends on return exact updates. The caller will round."""
+    """Sets the switch of each step that contributed to ``update``. The caller will round."""
     for step in steps.behind(update) if (steps := steps_of(param)) else ():
         step.switch.is_set |= step.can_switch
 
@@ -94,7 +95,7 @@ class _Calls(NamedTuple):
 
 
 def _calls_behind(value: Any) -> frozenset[Switch]:
-    """Returns the switches of the ``tx.update`` calls whose updates ``value`` depends on.
+    """Returns the parent switch of each transformation whose updates went into ``value``.
 
     The result for each equation is cached, so the cost for all leaves together is linear.
     """

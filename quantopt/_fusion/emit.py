@@ -57,16 +57,17 @@ class Emission(Evaluation):
         """Runs the whole chain, and returns the values of ``plan.outputs``."""
         return self.finish(self.plan.outputs, self.plan.finals)
 
-    def as_updates(self, outputs: list[Any], narrow: Any = None) -> tuple[optax.Updates, Any]:
+    def as_updates(self, outputs: list[Any], original: Any = None) -> tuple[optax.Updates, Any]:
         """Returns the updates and the new state.
 
         Args:
             outputs: What :meth:`outputs` has returned.
-            narrow: The original gradients, if a wrapper has cast them to float32. The updates
-                are then cast back to match, as ``optax.apply_if_finite`` requires.
+            original: If a wrapper has cast the gradients to float32, those from before that cast.
+                Each update then gets the dtype that it would have had without the cast. An outer
+                ``optax.apply_if_finite`` needs this, since its branches must agree in dtype.
         """
         traced, (leaves, state) = self.plan.traced, self._rounded(outputs)
-        grads, params = (Flat.of(tree).by_path() for tree in (narrow, traced.arguments[2]))
+        grads, params = (Flat.of(tree).by_path() for tree in (original, traced.arguments[2]))
 
         def cast(path: KeyPath, new: Stepped) -> jax.Array:
             dtype = jaxprs.dtype_of(traced.updates[path])

@@ -28,13 +28,13 @@ from quantopt.ops.trials import trial
 class Sum(NamedTuple):
     """A fact about an update: adding it to the parameter ``old`` gives ``new``.
 
-    ``lands`` is true if the update is already rounded, so that ``old + update`` lands exactly on
-    ``new``. Otherwise that sum equals ``new`` only after a cast to the parameter's dtype.
+    ``is_rounded`` is true if ``new`` was rounded stochastically. We then return it as the sum even
+    if the update has a wider dtype. Otherwise such a sum becomes ``new`` only once cast back.
     """
 
     old: jax.Array
     new: jax.Array
-    lands: bool
+    is_rounded: bool
 
 
 class _Cast(NamedTuple):
@@ -63,14 +63,14 @@ def mark(value: Any, fact: Sum | _Cast | OnSum) -> None:
 def _add(plain: Callable[[Any, Any], jax.Array], this: Any, other: Any) -> jax.Array:
     for update, param in (this, other), (other, this):
         if (known := facts.get(update, Sum)) and known.old is param:
-            new, lands = known.new, known.lands
+            new, is_rounded = known.new, known.is_rounded
         elif (hook := facts.get(param, OnSum)) and (rounded := hook.add(param, update)) is not None:
-            new, lands = rounded, True
+            new, is_rounded = rounded, True
         else:
             continue
         if (dtype := jnp.result_type(param, update)) == param.dtype:
             return new
-        total = new.astype(dtype) if lands else plain(this, other)
+        total = new.astype(dtype) if is_rounded else plain(this, other)
         mark(total, _Cast(new))
         return total
     return plain(this, other)

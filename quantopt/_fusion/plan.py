@@ -42,8 +42,8 @@ class Request(NamedTuple):
         path: The leaf's path as that transformation saw it, which seeds the random bits.
         step_count: That transformation's count.
         correction: The variable in which ``master_weights`` keeps 8 more bits of this parameter.
-        lands: Whether to return a rounded update. False if the learning rate comes later in the
-            chain, since that would rescale it.
+        lands: Whether to return a rounded update. False if a learning rate may be applied after
+            the traced chain, since that would rescale it.
     """
 
     rounding: Rounding
@@ -72,7 +72,8 @@ class Plan:
     Attributes:
         traced: The jaxpr of ``tx.update``, with the arguments that it was called with.
         leaves: A plan for each leaf.
-        postponed: The equations, inside branches too, whose rounding moves to the chain's end.
+        postponed: The equations whose rounding moves to the chain's end. Some may be inside a
+            branch of a ``cond``.
         indirect: The 16-bit leaves whose update comes from a ``Step`` on a different array, as
             under ``optax.flatten`` or ``optax.lookahead``.
         corrections: ``master_weights`` keeps a *correction* with 8 more bits of each parameter.
@@ -153,7 +154,7 @@ class Plan:
         return self.graph.needed_for([*self.outputs, *operands]).union(*inside)
 
     def read(self, eqn: Equation) -> frozenset[str]:
-        """Returns the names of those results of a step that other equations or outputs read."""
+        """Returns the names of a step's results that are used, by an equation or as an output."""
         new = results_of(eqn)
         return frozenset(n for n in eqn.params["op"].wanted if getattr(new, n) in self.needed)
 

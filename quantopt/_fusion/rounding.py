@@ -125,7 +125,7 @@ def with_update_dtype(new: Stepped, dtype: Any, param: Any) -> jax.Array:
     if known:
         facts.add(update, known._replace(exact=known.exact.astype(dtype)))
     if new.param is not None and handover.works():
-        handover.mark(update, handover.Sum(param, new.param, lands=known is not None))
+        handover.mark(update, handover.Sum(param, new.param, is_rounded=known is not None))
     return update
 
 
@@ -178,7 +178,6 @@ class Rounder:
             switch = Switch(self._call)
             if lands:
                 at_sum.take_over(x.param, given)
-            # The state of master_weights already includes the rounded update, so it cannot switch.
             counts, rounded = (x.step_count, *self._counters), functools.partial(_rounded_sum, path)
             at_sum.expect(x.param, switch, rounded, counts, can_switch=x.correction is None)
         new = bind(op, x, *others, path=path, switch=switch)

@@ -37,7 +37,7 @@ def suits_kernels(traced: TracedUpdate, often: bool) -> bool:
     return not any(map(needs_branch, traced.jaxpr.eqns))
 
 
-def unless(skip: Any, plan: Plan, outer_state: Any, narrow: Any = None) -> tuple[Any, Any]:
+def unless(skip: Any, plan: Plan, outer_state: Any, original: Any = None) -> tuple[Any, Any]:
     """Returns the updates and the new state: zeros and the old state if ``skip`` is true."""
     traced, state = plan.traced, jax.tree.leaves(plan.traced.arguments[1])
     if len(state) != len(traced.new_state):
@@ -66,7 +66,7 @@ def unless(skip: Any, plan: Plan, outer_state: Any, narrow: Any = None) -> tuple
         outputs = lax.cond(skip, idle, in_a_branch.outputs)
     else:
         outputs = idle() if skip else in_a_branch.outputs()
-    return emitted.as_updates(outputs, narrow)
+    return emitted.as_updates(outputs, original)
 
 
 def _like(atom: Any, value: Any) -> Any:

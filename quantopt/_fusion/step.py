@@ -141,8 +141,8 @@ class Step(Kernel, Moving[Operands, Any]):
     """An optimizer's step, which picks its kernel by the results that are wanted.
 
     Attributes:
-        rounds: Whether the user's optimizer is set to round stochastically. ``rounding`` is
-            ``None`` for a float32 leaf even then.
+        rounds: Whether the user's optimizer is set to round stochastically. This can be true for
+            any leaf, whereas the inherited ``Moving.rounding`` is set only for 16-bit ones.
     """
 
     rounds: bool
@@ -168,7 +168,8 @@ class Step(Kernel, Moving[Operands, Any]):
                 self._run(Move(self._weight(), self.update_dtype, self.over_gradient), x)
             )
         if "param" in wanted and new.param is None:
-            assert x.param is not None  # An 8-bit float does not promote by itself.
+            assert x.param is not None
+            # JAX does not promote a float8 parameter by itself, so cast it before the addition.
             new = new._replace(
                 param=(x.param.astype(new.update.dtype) + new.update).astype(x.param.dtype)
             )

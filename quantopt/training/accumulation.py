@@ -234,7 +234,7 @@ def accumulate(
         arguments = total, state.inner_opt_state, params
         traced = TracedUpdate.of(loss_scale.keeping_dtypes(tx, extra), *arguments)
         plan = find(traced, skipping.suits_kernels(traced, often=True), scale is not None)
-        updates, inner = skipping.unless(~steps, plan, state, narrow=updates)
+        updates, inner = skipping.unless(~steps, plan, state, original=updates)
         if weighted:
             state = state._replace(total_weight=jnp.where(ends, 0, total_weight))
         return updates, state._replace(
