@@ -37,7 +37,6 @@ class _Step(NamedTuple):
     switch: Switch
     rounded: Callable[..., jax.Array]
     counts: Sequence[Callable[..., Any]]
-    can_switch: bool
 
 
 class _Steps(list[_Step]):
@@ -62,25 +61,23 @@ class _Steps(list[_Step]):
         # and this addition may take a global norm, and so must see every leaf's exact update.
         if not any(origins.optax_callers()):
             for step in steps:
-                if step.can_switch and step.switch.parent:
+                if step.switch.parent:
                     step.switch.parent.is_set = True
         return new
 
 
-def expect(
-    param: Any, switch: Switch, rounded: Any, counts: Sequence[Any], can_switch: bool
-) -> None:
+def expect(param: Any, switch: Switch, rounded: Any, counts: Sequence[Any]) -> None:
     """Records a step of ``param``, and makes a later ``param + update`` call ``rounded``."""
     if isinstance(param, jax.core.Tracer) and handover.works() and works():
         held = [weakref.ref(x) if isinstance(x, jax.core.Tracer) else lambda x=x: x for x in counts]
-        steps = _Steps([*steps_of(param), _Step(switch, rounded, held, can_switch)])
+        steps = _Steps([*steps_of(param), _Step(switch, rounded, held)])
         handover.mark(param, handover.OnSum(steps))
 
 
 def take_over(param: Any, update: Any) -> None:
     """Sets the switch of each step that contributed to ``update``. The caller will round."""
     for step in steps.behind(update) if (steps := steps_of(param)) else ():
-        step.switch.is_set |= step.can_switch
+        step.switch.is_set = True
 
 
 def steps_of(param: Any) -> Any:

@@ -48,7 +48,9 @@ class Moving(Selective[*Args]):
     lands: bool = True
 
     def switched(self) -> Self:
-        return dataclasses.replace(self, lands=False)
+        # A new correction is valid only beside the parameter that was rounded with it.
+        is_master = self.rounding is Rounding.MASTER_WEIGHTS
+        return self if is_master else dataclasses.replace(self, lands=False)
 
 
 class RoundOperands(NamedTuple):
@@ -179,7 +181,7 @@ class Rounder:
             if lands:
                 at_sum.take_over(x.param, given)
             counts, rounded = (x.step_count, *self._counters), functools.partial(_rounded_sum, path)
-            at_sum.expect(x.param, switch, rounded, counts, can_switch=x.correction is None)
+            at_sum.expect(x.param, switch, rounded, counts)
         new = bind(op, x, *others, path=path, switch=switch)
         exact = given if isinstance(op, Round) else new.exact
         if new.update is not None and exact is not None and op.rounding and lands:

@@ -182,3 +182,15 @@ def test_a_jax_whose_tracers_have_no_history_gets_a_warning(monkeypatch):
     monkeypatch.setattr(history, "equation_of", lambda value: None)
     with pytest.warns(RuntimeWarning, match="wrap your chain in quantopt.in_place"):
         assert distance(FIRST["lion"]("stochastic"), jnp.bfloat16) == pytest.approx(0.01, rel=0.05)
+
+
+def test_a_leaf_with_master_weights_keeps_its_rounding_when_another_leaf_is_switched():
+    master = optax.masked(quantopt.master_weights(), {"a": True, "b": False})
+    tx = quantopt.in_place(optax.chain(quantopt.lion8bit(30 * RATE), master))
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def step(params, change):
+        updates, _ = tx.update(params, tx.init(params), params)
+        return optax.apply_updates(params, jax.tree.map(change, updates))["a"]
+
+    assert_identical(step(START, lambda u: 2 * u / 2), step(START, lambda u: u))
