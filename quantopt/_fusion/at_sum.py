@@ -1,16 +1,15 @@
 """Rounds a 16-bit parameter at ``param + update``, whatever transformations came before that.
 
 A step cannot know whether that addition will be in the same trace. So it returns a rounded update,
-and overrides its parameter's ``+``. If the addition does happen here, we round the sum, and set a
-switch that makes the step return its exact update instead::
+and overrides its parameter's ``+``. If a changed update is added in this trace, we round the sum,
+and set a switch that makes the step return its exact update instead::
 
     update = step(grad, param)
     update = 0.6 * update
     param + update  # Sets the step's switch, and returns round(param + update).
 
-Each step that rounds has a switch. Each call of one of our transformations has a parent switch,
-which turns on the switches of all its steps. ``master_weights`` is never switched, because its
-state already includes the rounded update.
+Each step that returns a rounded update has a switch. Each call of one of our transformations has a
+parent switch, which turns on the switches of all its steps.
 """
 
 from __future__ import annotations

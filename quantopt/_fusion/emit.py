@@ -62,7 +62,7 @@ class Emission(Evaluation):
 
         Args:
             outputs: What :meth:`outputs` has returned.
-            original: If a wrapper has cast the gradients to float32, those from before that cast.
+            original: The gradients as they were before a wrapper cast them to float32, if one did.
                 Each update then gets the dtype that it would have had without the cast. An outer
                 ``optax.apply_if_finite`` needs this, since its branches must agree in dtype.
         """

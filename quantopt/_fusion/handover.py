@@ -28,8 +28,9 @@ from quantopt.ops.trials import trial
 class Sum(NamedTuple):
     """A fact about an update: adding it to the parameter ``old`` gives ``new``.
 
-    ``is_rounded`` is true if ``new`` was rounded stochastically. We then return it as the sum even
-    if the update has a wider dtype. Otherwise such a sum becomes ``new`` only once cast back.
+    ``is_rounded`` is true if ``new`` was rounded stochastically. It matters when the update has a
+    wider dtype than the parameter. If it is true, ``+`` returns ``new`` in that dtype. If not,
+    ``+`` returns the ordinary sum, and casting that to the parameter's dtype gives ``new``.
     """
 
     old: jax.Array

@@ -147,7 +147,7 @@ class Plan:
 
     @functools.cached_property
     def needed(self) -> set[core.Var]:
-        """The variables, inside branches too, that those outputs and the final steps depend on."""
+        """The variables, inside branches too, that ``outputs`` and the final steps depend on."""
         operands = (atom for step in self.finals for atom in self.inputs_of(step))
         sides = jaxprs.branches_in(self.traced.jaxpr)
         inside = (Graph(side, self.inputs_of).needed_for(side.outvars) for side in sides)
@@ -188,7 +188,7 @@ def find(
 ) -> Plan:
     """Plans an update.
 
-    1. It collects the requests to round each parameter, and keeps the one of highest priority.
+    1. It collects the requests to round each parameter, and keeps the highest :class:`Rounding`.
     2. It walks back from each update, past those roundings. If it comes to a step of the same
        parameter, that step's kernel can finish the leaf.
     3. It follows each scaled gradient to its source, and records which totals are known.
@@ -278,7 +278,8 @@ def _roundings(
 def _operations(jaxpr: core.ClosedJaxpr) -> Iterator[tuple[Equation, Equation, Any]]:
     """Yields ``(top, eqn, operands)`` for each of our equations, inside branches too.
 
-    ``top`` is the top-level equation that contains it, and the operands are top-level variables.
+    ``top`` is the top-level equation that contains it. Each operand is a top-level variable, a
+    literal or ``_LOCAL``.
     """
 
     def inside(eqn: Equation, atoms: list[Any]) -> Iterator[tuple[Equation, Any]]:

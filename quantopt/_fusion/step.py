@@ -37,7 +37,7 @@ class Kernel(Selective[Operands, Any]):
         narrow: The leaf's last axis is so short that each block spans all of it.
         backend: The user's ``backend``.
         target: The device that it is expected to run on.
-        placed: The parameter's sharding, if the user has named it.
+        placed: The parameter's sharding, if the user has given it.
         paged: Whether its state is stored in host memory.
         update_dtype: The dtype of its update.
         decay: The weight decay that applies to it.

@@ -104,7 +104,7 @@ def plan_of(
 
 
 def _changes_nothing(arguments: tuple[Any, Any, Any], extra: dict[str, Any]) -> bool:
-    """Outside ``jit`` nothing can be donated, so the pass is only needed only in a few cases."""
+    """Outside ``jit`` nothing can be donated, so the pass is needed only in a few cases."""
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments))
     half = any(param.dtype in HALF_TYPES for param in arrays_in(arguments[2]))
     return not (
