@@ -69,4 +69,4 @@ def test_it_lowers_on_each_shard(check_vma):
 @needs_mosaic
 def test_an_older_card_takes_xla():
     card = AbstractDevice(device_kind="Tesla V100-SXM2-16GB", num_cores=None, platform="cuda")
-    assert "needs a T4 or a later card" in quantopt.backend_info(card).reason
+    assert "needs a T4 or a later GPU" in quantopt.backend_info(card).reason
