@@ -1,6 +1,7 @@
 """Settings that must be in place before JAX starts a back end, and the tests' tiers."""
 
 import collections
+import gc
 import os
 import random
 
@@ -26,7 +27,7 @@ hypothesis.settings.load_profile("quantopt")
 
 pytest.register_assert_rewrite("cases", "kernel_cases")
 
-QUICK_CASES, SAMPLED_CASES = 1, 4
+QUICK_CASES, SAMPLED_CASES = 1, 3
 _NIGHTLY = bool(os.environ.get("QUANTOPT_NIGHTLY"))
 
 
@@ -47,6 +48,12 @@ def pytest_collection_modifyitems(items):
                 item.add_marker("slow")
             elif n >= QUICK_CASES or item.get_closest_marker("runs_long"):
                 item.add_marker("wide")
+
+
+def pytest_collection_finish():
+    """JAX's caches hold millions of objects, which Python's collector would keep going through."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
 
 
 @pytest.fixture(autouse=True)

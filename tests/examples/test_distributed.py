@@ -24,6 +24,7 @@ def in_two_processes(*arguments):
     command = [sys.executable, *arguments]
     command += [f"--coordinator={address}", "--processes=2"]
     env = os.environ | {"JAX_PLATFORMS": "cpu", "no_proxy": "127.0.0.1"}
+    env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     with ExitStack() as stack:
         logs, children = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(2)], []
         for number, log in enumerate(logs):

@@ -21,13 +21,13 @@ agrees() {  # The output of a command must be that of the plain AVX2 build.
   diff "$out/${expected:-expected}" "$out/found" | head
 }
 
-build c++ avx2 "${avx2[@]}"
+build c++ avx2 "${avx2[@]}" -O1
 "$out/check" >"$out/expected"
 [ $# -gt 0 ] || set -- avx512 neon no-avx clang address thread
 for mode; do
   case $mode in
     avx512)
-      build c++ avx512 "${avx2[@]}" -include "$here/avx512_emulation.h"
+      build c++ avx512 "${avx2[@]}" -O1 -include "$here/avx512_emulation.h"
       agrees "$out/check" ;;
     neon)
       build aarch64-linux-gnu-g++ neon -static

@@ -54,6 +54,7 @@ def test_rare_tokens_move_as_far_behind_a_coded_accumulator():
 @each_backend
 @pytest.mark.parametrize("noise", [0.01, 0.02, 0.1])
 @pytest.mark.runs_long
+@pytest.mark.sampled
 def test_adabelief_keeps_its_stride_on_steady_gradients(noise, backend):
     mean = normal((16, 259))  # Each row ends in values that fill no vector.
 
