@@ -125,6 +125,11 @@ def test_each_kind_of_model(name):
     assert {leaf.when for leaf in plan.leaves} == EARLY.get(name, {IN_SCAN})
 
 
+def test_a_second_clipping_sees_the_norm_that_the_first_has_left():
+    tx = clipped(quantopt.clip_by_global_norm(0.004), quantopt.sgd(10.0))
+    assert compare(scanned, tx, PARAMS).passes == 2
+
+
 @pytest.mark.parametrize(
     "last",
     [optax.identity(), quantopt.round_stochastically(), quantopt.master_weights()],

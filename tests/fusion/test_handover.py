@@ -49,6 +49,15 @@ def test_each_optimizer_steps_in_place_with_no_wrapper(name, dtype):
     assert temporaries(step.lower(*args).compile(), large(dtype)) < 0.02
 
 
+def test_an_update_that_is_added_to_other_weights_moves_those():
+    @jax.jit
+    def step(params, others):
+        updates, _ = ADAMW.update(jnp.ones_like(params), ADAMW.init(params), params)
+        return optax.apply_updates(others, updates)
+
+    assert_close(step(jnp.zeros(8192), jnp.ones(8192)), jnp.full(8192, 0.99), 1e-6)
+
+
 READERS = {
     "logged": lambda p, u: (optax.apply_updates(p, u), optax.tree.norm(u)),
     "scaled": lambda p, u: optax.apply_updates(p, optax.tree.scale(0.5, u)),

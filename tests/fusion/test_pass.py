@@ -88,6 +88,14 @@ def test_the_rewritten_update(links, expected, monkeypatch):
     assert operations(jax.make_jaxpr(rewritten)(PARAMS)) == expected
 
 
+def test_factors_from_both_sides_of_a_jit_reach_the_kernel():
+    second = quantopt.clip_by_global_norm(0.5)
+    second = optax.GradientTransformation(second.init, jax.jit(second.update))
+    tx, params = optax.chain(CLIP, second, SGD), jnp.ones(4096)
+    new, _ = jax.jit(lambda p: quantopt.apply_gradients(tx, p, tx.init(p), p))(params)
+    assert float(optax.tree.norm(new - params)) == pytest.approx(0.1 * 0.5, rel=1e-3)
+
+
 def test_a_rounding_inside_a_branch_is_postponed():
     plan = plan_of(optax.apply_if_finite(optax.chain(SGD, MASTER), 3))
     (leaf,) = plan.leaves.values()

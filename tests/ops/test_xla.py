@@ -22,6 +22,7 @@ from quantopt.ops.backends import xla
 from quantopt.ops.backends.base import Target
 from quantopt.ops.outputs import Direction, Parameter
 from quantopt.ops.step import StepSpec
+from quantopt.ops.stochastic import OPTIMIZER_STRIDE
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -34,6 +35,16 @@ def test_xla_in_chunks_agrees_with_xla_at_once(shape, in_place, monkeypatch):
     chunked = together(xla.step, [spec]).lower([x])
     assert "while" in chunked.as_text() and "while" not in whole.as_text()
     assert_agree(*chunked.compile(QUICK)([x]), *whole.compile(QUICK)([x]))
+
+
+def test_parts_of_a_row_are_rounded_with_the_random_bits_of_their_place(monkeypatch):
+    spec = StepSpec(rules.Lion(), Parameter(rounds_by=OPTIMIZER_STRIDE))
+    x = operands(spec.rule, (1, 8192), 128, dtype=jnp.bfloat16)
+    (whole,) = together(xla.step, [spec])([x])
+    monkeypatch.setattr(xla, "CHUNK_VALUES", 256)
+    (chunked,) = together(xla.step, [spec])([x])
+    assert np.mean(chunked.param != x.param) > 0.5
+    assert np.mean(chunked.param != whole.param) < 0.001
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
