@@ -125,6 +125,17 @@ def test_each_kind_of_model(name):
     assert {leaf.when for leaf in plan.leaves} == EARLY.get(name, {IN_SCAN})
 
 
+def test_one_layers_gradient_that_is_not_finite_skips_the_step():
+    def loss(gains, x):  # The root's slope is infinite at zero, for that layer's gain alone.
+        return lax.scan(lambda x, gain: (x + jnp.sqrt(gain), None), x, gains)[0].sum()
+
+    tx, gains = quantopt.apply_if_finite(quantopt.sgd(0.1), 3), jnp.ones((3, WIDTH)).at[1].set(0)
+    step = quantopt.step_in_backward(loss, tx)
+    assert step.explain(gains, X).leaves[0].when == IN_SCAN
+    new, state, _ = jax.jit(step)(gains, tx.init(gains), X)
+    assert state.total_notfinite == 1 and (new == gains).all()
+
+
 def test_a_second_clipping_sees_the_norm_that_the_first_has_left():
     tx = clipped(quantopt.clip_by_global_norm(0.004), quantopt.sgd(10.0))
     assert compare(scanned, tx, PARAMS).passes == 2

@@ -222,6 +222,18 @@ def test_on_a_gpu_no_copy_can_start_far_ahead_of_its_use():
     assert len(copies) == 6 and copies[1] in Graph(jaxpr).needed_for(copies[-1:])
 
 
+@pytest.mark.parametrize("part", ["matrix", "scan"])
+def test_large_residuals_go_to_the_host(part, monkeypatch):
+    def arrays_on_host():
+        params = quantopt.to_host(weights())
+        step = quantopt.step_in_backward(loss_of([part]), quantopt.sgd(0.1))
+        return str(jax.make_jaxpr(step)(params, quantopt.sgd(0.1).init(params), X)).count("<host>")
+
+    with_residuals = arrays_on_host()
+    monkeypatch.setattr("quantopt._host.uses.LEAST_SENT", 1 << 30)
+    assert with_residuals > arrays_on_host()
+
+
 def test_a_usual_model_is_not_warned_of():
     step = quantopt.step_in_backward(loss_of(["matrix", "scan", "gain"]), ADAMW)
     assert "host" not in repr(step.explain(quantopt.to_host(weights()), X))

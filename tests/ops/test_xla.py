@@ -39,9 +39,9 @@ def test_xla_in_chunks_agrees_with_xla_at_once(shape, in_place, monkeypatch):
 
 def test_parts_of_a_row_are_rounded_with_the_random_bits_of_their_place(monkeypatch):
     spec = StepSpec(rules.Lion(), Parameter(rounds_by=OPTIMIZER_STRIDE))
-    x = operands(spec.rule, (1, 8192), 128, dtype=jnp.bfloat16)
+    x = operands(spec.rule, (3, 2500), 128, dtype=jnp.bfloat16)
     (whole,) = together(xla.step, [spec])([x])
-    monkeypatch.setattr(xla, "CHUNK_VALUES", 256)
+    monkeypatch.setattr(xla, "CHUNK_VALUES", 500)
     (chunked,) = together(xla.step, [spec])([x])
     assert np.mean(chunked.param != x.param) > 0.5
     assert np.mean(chunked.param != whole.param) < 0.001

@@ -61,6 +61,15 @@ def test_master_weights_stay_in_the_kernel_through_a_skipped_step(backend):
     np.testing.assert_allclose(*joined, rtol=1e-4, atol=2e-5)
 
 
+def test_apply_if_finite_gives_up_at_the_step_that_optax_does():
+    params, grads = np.ones(8, np.float32), np.ones((7, 8), np.float32)
+    grads[[0, 1, 3, 4, 5], 0] = np.nan
+    ours = run(quantopt.apply_if_finite(quantopt.sgd(0.5), 2), params, grads)
+    theirs = run(optax.apply_if_finite(optax.sgd(0.5), 2), params, grads)
+    np.testing.assert_array_equal(ours.updates, theirs.updates)
+    assert ours.state[:3] == theirs.state[:3]
+
+
 def test_master_weights_refuse_misuse():
     half, sgd = jnp.ones(8, jnp.bfloat16), quantopt.sgd(0.1)
     both = optax.chain(sgd, quantopt.round_stochastically(), quantopt.master_weights())
