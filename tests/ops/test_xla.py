@@ -26,7 +26,7 @@ from quantopt.ops.stochastic import OPTIMIZER_STRIDE
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-@pytest.mark.parametrize("shape", [(23, 203), (3, 2500)], ids=["rows", "parts-of-rows"])
+@pytest.mark.parametrize("shape", [(23, 203), (2, 2501)], ids=["rows", "parts-of-rows"])
 def test_xla_in_chunks_agrees_with_xla_at_once(shape, in_place, monkeypatch):
     spec = StepSpec(rules.Adam(), Parameter() if in_place else Direction())
     x = operands(spec.rule, shape, 128)
@@ -39,7 +39,7 @@ def test_xla_in_chunks_agrees_with_xla_at_once(shape, in_place, monkeypatch):
 
 def test_parts_of_a_row_are_rounded_with_the_random_bits_of_their_place(monkeypatch):
     spec = StepSpec(rules.Lion(), Parameter(rounds_by=OPTIMIZER_STRIDE))
-    x = operands(spec.rule, (3, 2500), 128, dtype=jnp.bfloat16)
+    x = operands(spec.rule, (2, 2501), 128, dtype=jnp.bfloat16)
     (whole,) = together(xla.step, [spec])([x])
     monkeypatch.setattr(xla, "CHUNK_VALUES", 500)
     (chunked,) = together(xla.step, [spec])([x])
