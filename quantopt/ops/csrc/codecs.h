@@ -86,18 +86,22 @@ QUANTOPT_INLINE I32 ToCodes(F32 x, U32 base, F32 per_step, F32 offset) {
   return Round(Fma(ToFloat(height), per_step, offset));
 }
 
-// ToCodes at 4 bits, where the way from one code to the next is measured by value.
+// ToCodes at 4 bits, where the way from one code to the next is measured by value. By that measure
+// a value is never further on than by its logarithm. So this takes the code that ToCodes gives, and
+// steps one down if the value falls short of the threshold below that code. That needs no division.
 template <Kind kKind>
 QUANTOPT_INLINE I32 ToCoarseCodes(F32 x, U32 base, U32 step, F32 per_step, F32 offset) {
-  const I32 magnitude = IsSigned(kKind) ? MagnitudeBits(x) : I32(x);
-  F32 steps = ToFloat(Height(magnitude, base)) * per_step;
-  I32 whole = Min(Truncate(steps), Splat(TopCode(kKind, 4) - 1));
-  U32 code = base + U32(whole) * step;
-  F32 share = (F32(magnitude) + F32(base) - F32(code)) / (F32(code + step) - F32(code));
+  const F32 size = IsSigned(kKind) ? F32(MagnitudeBits(x)) : x;
+  if (IsSigned(kKind)) offset = F32(U32(offset) ^ (U32(x) & 0x80000000));
+  const I32 code = ToCodes<Kind::kSquare>(size, base, per_step, offset);
+  const U32 above = base + U32(code) * step;
+  const F32 below = F32(above - step);
+  const F32 share = 0.5f - (IsSigned(kKind) ? offset : Max(offset, F32{}));
+  const I32 is_short = size + F32(base) < Fma(share, F32(above) - below, below);
   I32 usable = I32(base) >= 32 << 23;
-  if (!IsSigned(kKind)) usable &= (I32(step) < kOctave) & (share < 0.5f);
-  steps = usable ? ToFloat(whole) + share : steps;
-  return Round((IsSigned(kKind) ? F32(U32(steps) ^ (U32(x) & 0x80000000)) : steps) + offset);
+  if (!IsSigned(kKind)) usable &= I32(step) < kOctave;
+  const I32 magnitude = code + (is_short & usable);
+  return IsSigned(kKind) ? WithSign(magnitude, x) : magnitude;
 }
 
 QUANTOPT_INLINE I32 ToLinearCodes(F32 x, F32 per_unit, F32 offset) {
