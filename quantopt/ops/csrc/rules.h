@@ -103,7 +103,8 @@ struct Adam : Dividing {
   F32 b1, gain1, b2, gain2, m_weight, g_weight, v_weight, eps_root, v_floor, max_weight;
   I32 uses_v;
   bool usual;  // With no g_weight or eps_root, the other weights fold into the root's two numbers.
-  F32 memory;  // For how many steps AdaBelief's surprise remembers a rounding.
+  // The constants of AdaBelief's allow_for_rounding, multiplied out.
+  F32 fastest, per_noise, least_left;
 
   explicit Adam(const float* s)
       : Dividing(1, s[8]),
@@ -119,7 +120,9 @@ struct Adam : Dividing {
         max_weight(Splat(s[10])),
         uses_v(v_weight != 0),
         usual(s[4] > 0 && s[5] == 0 && s[6] > 0 && s[7] == 0),
-        memory(b1 * b1 / (1.0f - b1 * b1) * 0.85f) {
+        fastest(gain2 * 6.0f),
+        per_noise(gain2 * b1 * b1 / (1.0f - b1 * b1) * (-0.85f / 6)),
+        least_left(Max(1.0f - gain2 * 3.0f, Splat(0.5f))) {
     if (usual) root_scale = Sqrt(v_weight) / m_weight, root_shift /= m_weight;
   }
 
@@ -143,10 +146,9 @@ struct Adam : Dividing {
     m[0] = ratio * RoughSqrt(v);
     if constexpr (kBelief) {
       const F32 own = mu.GapAt(ratio), jump = nu.GapAt(v);
-      const F32 of_nu = jump * Min(gain2, jump * (1.0f / 6) / Max(v, Splat(0x1p-126f)));
-      const F32 variance = own * own * v * (1.0f / 6) + ratio * ratio * of_nu * 0.25f;
-      const F32 noise = Min(variance * memory, v * 3.0f);
-      m[1] = Max(v - gain2 * noise, v * 0.5f);
+      const F32 of_nu = jump * Min(jump / v, fastest);  // Min passes over the NaN of 0 / 0.
+      const F32 noise = Fma(ratio * ratio * of_nu, Splat(0.25f), own * own * v);
+      m[1] = Max(Fma(noise, per_noise, v), v * least_left);
     }
   }
 };

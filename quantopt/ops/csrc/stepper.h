@@ -57,8 +57,8 @@ constexpr int kLag = 6 * kLanes;  // Outputs start at least this far behind the 
 // What a rule's Advance has returned for a tile's values.
 template <class R>
 struct Quotients {
-  alignas(
-      64) float tops[kScratchValues + 80];  // The extra keeps the two from aliasing in the cache.
+  // The extra keeps the two from aliasing in the cache.
+  alignas(64) float tops[kScratchValues + 80];
   alignas(64) float squares[R::kDivides ? kScratchValues : 1];
 
   QUANTOPT_INLINE void Put(int64_t i, Quotient q) {
