@@ -99,7 +99,7 @@ def paged() -> dict[str, Recipe]:
         "paged": ("No clipping", adamw),
         "paged_twice": ("Clipping, by a second pass", optax.chain(clip, adamw)),
         "paged_k1": ("Clipping, inside `accumulate` with k = 1", gathering(k=1)),
-        "paged_k4": ("The same with k = 4", gathering()),
+        "paged_k4": ("Clipping, inside `accumulate` with k = 4", gathering()),
         "paged_ema": (
             "k = 4, and a paged average",
             quantopt.ema_weights(gathering(), 0.999, paged=True),
