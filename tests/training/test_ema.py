@@ -42,10 +42,12 @@ def test_it_is_right_after_five_time_constants(decay, dtype):
     assert errors_of_average(tx, decay, round(5 / (1 - decay)), dtype) < 0.01
 
 
+@pytest.mark.wide
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.runs_long
-def test_it_is_right_at_a_fine_tunes_rate():
+def test_it_is_right_at_a_fine_tunes_rate(dtype):
     tx = quantopt.ema_weights(quantopt.adamw8bit(1e-6), 0.9999)
-    assert errors_of_average(tx, 0.9999, 50_000, jnp.bfloat16) < 0.01
+    assert errors_of_average(tx, 0.9999, 50_000, dtype) < 0.01
 
 
 def test_it_follows_weights_that_are_changed_between_steps():
