@@ -25,9 +25,9 @@ from quantopt.ops import paging
 def suits_kernels(traced: TracedUpdate, often: bool) -> bool:
     """Whether to skip a step by passing its kernels a flag, rather than with ``lax.cond``.
 
-    The flag keeps the step in place. But the rest of the chain still
-    runs, and its results are discarded. That is wrong if the chain has side effects, and slow if it
-    multiplies matrices and is skipped ``often``. Those chains go inside a ``lax.cond``.
+    The flag keeps the step in place. But the rest of the chain still runs, and its results are
+    discarded. That is wrong if the chain has side effects, and slow if it multiplies matrices and
+    is skipped ``often``. Those chains go inside a ``lax.cond``.
     """
 
     def needs_branch(eqn: Equation) -> bool:
